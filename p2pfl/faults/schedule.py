@@ -81,6 +81,10 @@ class Schedule:
             self._down[round] = frozenset(down)
         return self._down[round]
 
+    def just_restarted(self, node: int, round: int) -> bool:
+        """Whether it came back from a crash in this round or the last. `down` may never have listed it."""
+        return any(exit.back in (round - 1, round) for exit in self.exits.get(node, ()))
+
     def conditions(self, round: int) -> Conditions:
         """The same object for as long as nothing changes. Round 0, the set-up, has those of round 1."""
         if len(self.changes) == 1:

@@ -133,9 +133,12 @@ class Node(ABC):
         def cut_off(peer: int, round: int) -> bool:
             return peer in schedule.down(round) or schedule.conditions(round).separates(self.id, peer)
 
-        dead = filter(actor.members.is_dead, actor.detector.missed)
-        due = [peer for peer in dead if cut_off(peer, round - 1) and not cut_off(peer, round)]
-        if due:
+        def is_due(peer: int) -> bool:
+            # One that restarts at once is found dead only in the course of that round.
+            was_away = cut_off(peer, round - 1) or schedule.just_restarted(peer, round)
+            return was_away and not cut_off(peer, round)
+
+        if due := [peer for peer in actor.detector.missed if actor.members.is_dead(peer) and is_due(peer)]:
             # The partition holds until the slowest node is through it. Nothing announces its end.
             while (
                 (self.stage.slowest or round) < round and not self.plan.aggregated and self._held_apart(due)

@@ -3,6 +3,8 @@
 import json
 import os
 import signal
+import subprocess
+import sys
 import time
 
 import psutil
@@ -10,6 +12,7 @@ import pytest
 from torch import nn
 
 import p2pfl
+from p2pfl.runtime import machines
 from tests.support import events, is_gone, small_run, start, wait_until
 
 QUIET = {"evaluate_every": 0, "batch_size": 64}
@@ -55,6 +58,25 @@ def test_the_schedule_kills_and_restarts_real_processes(protocol, tmp_path):
     assert not {row["round"] for row in run.metrics if row["node"] == 2} & set(range(3, 9))
     assert run.summary["survivors"] == 3 and first[0] != first[-1]
     assert {event["peer"] for event in events(run, "left")} == {3}
+
+
+@pytest.mark.parametrize("phase", ["start", "trained"])
+def test_neighbours_wait_for_a_process_that_restarts_at_once(phase, monkeypatch, tmp_path):
+    def late(birth):
+        """The others' rounds take far less than this start does."""
+        if birth.joining:
+            wait_until(lambda: '"dead"' in (tmp_path / "events.jsonl").read_text())
+            subprocess.run([sys.executable, "-c", "import numpy"], check=True)
+        return birth
+
+    start_node = machines.LaunchedNode
+    monkeypatch.setattr(
+        machines, "LaunchedNode", lambda plan, birth, *rest: start_node(plan, late(birth), *rest)
+    )
+    faults = [{"kind": "restart", "nodes": [1], "round": 3, "phase": phase}]
+    run = launch(tmp_path, topology="complete", faults=faults, rounds=8)
+    assert {row["round"] for row in run.metrics if row["node"] == 1} >= {1, 2, 5, 6, 7, 8}
+    assert run.summary["contributors"] == 4
 
 
 def test_a_real_partition_heals_through_message_loss(tmp_path):
