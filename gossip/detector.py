@@ -99,7 +99,7 @@ class Detector:
             self._question_suspects()
         if self.verdicts:
             wake = min(now + self._ping_interval, *self.verdicts.values())
-        if actor.members.standings:
+        if actor.members.view:
             self._search_for_the_dead()
             wake = min(wake, self._next_search)
         self._wake_at(wake)
@@ -131,5 +131,5 @@ class Detector:
         self._searches += 1
         # One more node in turn, for when every edge across a partition has a really dead end.
         for peer in (*self.missed, (actor.node + self._searches) % actor.size):
-            if actor.members.is_dead(peer):
+            if actor.members.view[peer] & 1:
                 actor.transmit(peer, "ping")

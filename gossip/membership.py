@@ -21,11 +21,25 @@ NEWS_DELAY = 5 * MILLISECOND
 NEWS_INTERVAL = 100 * MILLISECOND
 
 
+class _Acquaintances(dict[int, int]):
+    """The standing of each node that has been asked after. Every message needs two, so they are kept."""
+
+    __slots__ = ("_view",)
+
+    def __init__(self, view: Standings) -> None:
+        self._view = view
+
+    def __missing__(self, node: int) -> int:
+        return self.setdefault(node, self._view[node])
+
+
 class Membership:
     def __init__(self, actor: "Actor", incarnation: int, absent: Collection[int]) -> None:
         self._actor = actor
         own = {actor.node: 2 * incarnation} if incarnation else {}
-        self.standings = Standings.of(dict.fromkeys(absent, 1) | own)
+        self.view = Standings.of(dict.fromkeys(absent, 1) | own)
+        self.standings = _Acquaintances(self.view)
+        """Whoever is in here has had to do with this node, so a change to it goes to `on_change`."""
         self.standing = self.standings[actor.node]
         self.changed_at: int | None = None
         self.neighbours: Collection[int] = ()
@@ -43,11 +57,11 @@ class Membership:
 
     @property
     def dead(self) -> frozenset[int]:
-        return self.standings.dead
+        return self.view.dead
 
     @property
     def stamp(self) -> Stamp:
-        return self.standings.stamp
+        return self.view.stamp
 
     def changed_since(self, stamp: Stamp) -> bool:
         return self.stamp != stamp
@@ -86,7 +100,7 @@ class Membership:
     def _share_view(self, peer: int) -> None:
         """Subscribes both ends to each other's news, and merges what they knew before."""
         self._audience.add(peer)
-        self._actor.send(peer, "view", body=self.standings.pack())
+        self._actor.send(peer, "view", body=self.view.pack())
 
     def _on_view(self, message: Message) -> None:
         if message.sender not in self._audience:
@@ -94,13 +108,14 @@ class Membership:
         self._on_news(message)
 
     def _on_news(self, message: Message) -> None:
-        actor, fresh = self._actor, Standings.unpack(message.body).above(self.standings)
+        actor, fresh = self._actor, Standings.unpack(message.body).above(self.view)
         if not fresh:
             return
         # In a large network most news is of strangers, and is only filed and passed on.
-        known = {actor.node, *self._audience, *actor.acquaintances()}
-        for node in sorted(filter(fresh.__getitem__, known)):
-            standing = fresh.pop(node)
+        known = [(node, fresh.pop(node)) for node in sorted(filter(fresh.__getitem__, self.standings))]
+        if fresh:
+            self._publish(fresh)
+        for node, standing in known:
             if node == actor.node:
                 self._refute(standing)
             elif standing & 1 and actor.detector.heard_lately(node):
@@ -109,14 +124,14 @@ class Membership:
                 actor.send(node, "news", body=Standings.of({node: standing}).pack())
             else:
                 self._learn(node, standing)
-        if fresh:
-            self._publish(fresh)
 
     def _refute(self, claimed: int) -> None:
         self._actor.log("refuted")
         self._learn(self._actor.node, (claimed | 1) + 1)
 
     def _learn(self, node: int, standing: int) -> None:
+        self.standings[node] = standing
+        self.standing = self.standings[self._actor.node]
         self._publish(Standings.of({node: standing}))
         was_audience = node in self._audience
         self._audience.discard(node)
@@ -130,8 +145,7 @@ class Membership:
             self._share_view(node)
 
     def _publish(self, changes: Standings) -> None:
-        self.standings.update(changes)
-        self.standing = self.standings[self._actor.node]
+        self.view.update(changes)
         self.changed_at = self._actor.now
         if not self._news:
             self._actor.call_later(max(NEWS_DELAY, self._next_news - self._actor.now), self._spread_news)

@@ -32,5 +32,8 @@ class Scheduler:
         """Runs the earliest instant's calls. A real driver may have moved `now` past it already."""
         time = heapq.heappop(self._times)
         self.now = max(self.now, time)
-        for function, argument in self._calls.pop(time):
+        calls = self._calls.pop(time)
+        calls.reverse()
+        while calls:  # each call's memory is freed, and so reused by the next, while it is in the cache
+            function, argument = calls.pop()
             function(argument)
