@@ -12,7 +12,7 @@ import numpy as np
 from gossip.learner import Array
 from gossip.scheduler import SECOND
 from p2pfl.report import network
-from p2pfl.report.table import Row, Table
+from p2pfl.report.table import Row, Table, read
 from topologies.spectra import spectral_gap
 
 if TYPE_CHECKING:
@@ -37,9 +37,8 @@ class Records:
         self._metrics = Table(folder / "metrics.csv", ["round", "node", "time", "bytes_sent", "train_loss"])
         self._rounds = Table(folder / "rounds.csv", ["round", "time", "bytes_sent", "alive", "components"])
         self._ranges = Table(folder / "ranges.csv", ["round"])
-        if not (
-            folder / "network.json"
-        ).exists():  # a resume may yet be refused, and must then change nothing
+        # A resume may yet be refused, and must then change nothing.
+        if not (folder / "network.json").exists():
             network.describe(folder, plan)
         self._events = (folder / "events.jsonl").open("a", encoding="utf-8")
         self._shape: tuple[object, Row] = (None, {})
@@ -79,11 +78,11 @@ class Records:
 
     def rewind(self, round: int) -> None:
         """Drops the rounds that a resumed run will do again. Events stay: they did happen."""
-        self._metrics.keep_until(round)
-        self._ranges.keep_until(round)
+        for each in (self._metrics, self._ranges, self._rounds):
+            each.keep_until(round)
         network.describe(self._folder, self._plan)
         network.rewind(self._folder, round)
-        for row in self._rounds.keep_until(round):
+        for row in read(self._folder / "rounds.csv"):
             if row.get("loss") is not None:
                 self.last_evaluated = row
 

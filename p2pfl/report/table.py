@@ -2,7 +2,6 @@
 
 import csv
 import io
-import itertools
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -22,31 +21,46 @@ class Table:
 
     def append(self, rows: list[Row]) -> None:
         """A column that is new makes the file be written again, which happens once or twice in a run."""
-        new = {column: None for row in rows if not row.keys() <= self._columns.keys() for column in row}
-        if new or not self._path.exists():
-            self._columns |= new
-            write(self._path, self._columns, read(self._path))
+        before = len(self._columns)
+        self._columns |= {
+            name: None for row in rows if not row.keys() <= self._columns.keys() for name in row
+        }
+        if len(self._columns) > before or not self._path.exists():
+            empty_cells = "," * (len(self._columns) - before)
+            self._rewrite(f"{line.rstrip()}{empty_cells}\r\n" for line in self._body())
         with self._path.open("a", newline="", encoding="utf-8") as file:
             csv.writer(file).writerows(map(row.get, self._columns) for row in rows)
 
-    def keep_until(self, round: int) -> list[Row]:
-        rows = [row for row in read(self._path) if row["round"] <= round]
-        self._columns |= dict.fromkeys(rows[0] if rows else ())
-        write(self._path, self._columns, rows)
-        return rows
+    def keep_until(self, round: int) -> None:
+        """For a table whose first column is the round."""
+        if self._path.exists():
+            with self._path.open(encoding="utf-8", newline="") as file:
+                self._columns |= dict.fromkeys(_header(csv.reader(file)))
+        self._rewrite(line for line in self._body() if int(line.partition(",")[0]) <= round)
+
+    def _body(self) -> Iterator[str]:
+        """Line by line and unparsed, since a large run has millions of rows."""
+        if self._path.exists():
+            with self._path.open(encoding="utf-8", newline="") as file:
+                _header(csv.reader(file))
+                yield from (line for line in file if line.endswith("\n"))
+
+    def _rewrite(self, body: Iterable[str]) -> None:
+        with replacing(self._path) as file:
+            file.write(_encoded([self._columns]))
+            file.writelines(map(str.encode, body))
 
 
 def write(path: Path, columns: Iterable[str], rows: Iterable[Row]) -> None:
-    text, columns = io.StringIO(), list(columns)
-    lines = itertools.chain([columns], (map(row.get, columns) for row in rows))
-    csv.writer(text).writerows(map(inert, line) for line in lines)
+    columns = list(columns)
     with replacing(path) as file:
-        file.write(text.getvalue().encode())
+        file.write(_encoded([columns, *(map(row.get, columns) for row in rows)]))
 
 
 def read(path: Path) -> list[Row]:
     """Rows of numbers, with None for an empty cell. A last line that a crash cut short is left out."""
-    columns, lines = _lines(path)
+    lines = csv.reader(path.read_text(encoding="utf-8").split("\n")[:-1] if path.exists() else [])
+    columns = _header(lines)
     return [dict(zip(columns, map(_number, line), strict=False)) for line in lines]
 
 
@@ -61,9 +75,14 @@ def brief(value: float | None) -> str:
     return f"{value:.4f}" if abs(value) < 10 else f"{value:.1f}"
 
 
-def _lines(path: Path) -> tuple[list[str], Iterator[list[str]]]:
-    lines = csv.reader(path.read_text(encoding="utf-8").split("\n")[:-1] if path.exists() else [])
-    return [column.removeprefix("'") for column in next(lines, [])], lines
+def _header(lines: Iterator[list[str]]) -> list[str]:
+    return [column.removeprefix("'") for column in next(lines, [])]
+
+
+def _encoded(lines: Iterable[Iterable[Any]]) -> bytes:
+    text = io.StringIO()
+    csv.writer(text).writerows(map(inert, line) for line in lines)
+    return text.getvalue().encode()
 
 
 def inert(cell: Any) -> Any:
