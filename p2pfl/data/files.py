@@ -1,18 +1,9 @@
 """What every reader of files needs. It imports no torch, so that tables can be read without it."""
 
-import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-import psutil
-
 from p2pfl.errors import BadInput
-
-
-@functools.cache
-def memory_bytes() -> int:
-    """All of the machine's memory: what happens to be free would make runs differ."""
-    return psutil.virtual_memory().total
 
 
 @contextmanager

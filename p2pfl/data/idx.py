@@ -8,8 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
+from p2pfl.capacity import memory_bytes
 from p2pfl.data.examples import Array, Examples, Source, from_arrays
-from p2pfl.data.files import memory_bytes, reading
+from p2pfl.data.files import reading
 from p2pfl.errors import BadInput
 
 _DTYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}

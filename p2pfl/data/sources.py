@@ -10,11 +10,11 @@ import numpy as np
 from torch.utils.data import DataLoader, Dataset
 
 from p2pfl import usercode
+from p2pfl.capacity import memory_bytes
 from p2pfl.config.data import BUILT_IN, Data
 from p2pfl.config.section import suggest
 from p2pfl.data import builtin, datasets, idx, leaf, npz
 from p2pfl.data.examples import Examples, Owners, Source, concatenate, from_arrays, natural_order, tensors
-from p2pfl.data.files import memory_bytes
 from p2pfl.errors import BadInput
 
 _TABLE_ENDINGS = (".csv", ".tsv", ".csv.gz", ".tsv.gz", ".txt", ".data", ".test", ".parquet", ".xlsx")

@@ -33,7 +33,7 @@ class _Engine:
     def __init__(self, model: KMeans | Mocha) -> None:
         self._model = model
 
-    def run(self, jobs: Sequence[Any]) -> list[Any]:
+    def stream(self, jobs: Sequence[Any]) -> list[Any]:
         return [self._model.train(job) if isinstance(job, Train) else job() for job in jobs]
 
 

@@ -47,33 +47,14 @@ class Arena:
 
     def pack(self, message: object) -> tuple[bytes, list[Array]]:
         """The message with its vectors as addresses, and copies that must live until it has been served."""
-        arena, copies = self, []
-
-        class Packer(pickle.Pickler):
-            def reducer_override(self, item: Any) -> Any:
-                if type(item) is not np.ndarray:
-                    return NotImplemented
-                if id(item) not in arena._offsets:
-                    if not arena.fits(item):
-                        return NotImplemented
-                    copies.append(arena.empty(len(item)))
-                    copies[-1][:] = item
-                    item = copies[-1]
-                return _vector_at, (arena._offsets[id(item)][0], len(item))
-
         stream = io.BytesIO()
-        Packer(stream, pickle.HIGHEST_PROTOCOL).dump(message)
-        return stream.getvalue(), copies
+        packer = _Packer(stream, self)
+        packer.dump(message)
+        return stream.getvalue(), packer.copies
 
     def unpack(self, packed: bytes) -> Any:
         """Only ever given what this process's parent packed."""
-        view = self._view
-
-        class Unpacker(pickle.Unpickler):
-            def find_class(self, module: str, name: str) -> Any:
-                return view if name == _vector_at.__name__ else super().find_class(module, name)
-
-        return Unpacker(io.BytesIO(packed)).load()
+        return _Unpacker(io.BytesIO(packed), self).load()
 
     def close(self) -> None:
         """Gives back all memory but that of the vectors still in use, and theirs as they are collected."""
@@ -97,6 +78,31 @@ class Arena:
         if start < stop and hasattr(mmap, "MADV_REMOVE") and os.getpid() == self._owner:
             with contextlib.suppress(OSError):
                 self._memory.madvise(mmap.MADV_REMOVE, start, stop - start)
+
+
+class _Packer(pickle.Pickler):
+    def __init__(self, stream: io.BytesIO, arena: Arena) -> None:
+        super().__init__(stream, pickle.HIGHEST_PROTOCOL)
+        self._arena = arena
+        self.copies: list[Array] = []
+
+    def reducer_override(self, item: Any) -> Any:
+        arena = self._arena
+        if id(item) not in arena._offsets:
+            if type(item) is not np.ndarray or not arena.fits(item):
+                return NotImplemented
+            self.copies.append(copy := arena.empty(len(item)))
+            copy[:], item = item, copy
+        return _vector_at, (arena._offsets[id(item)][0], len(item))
+
+
+class _Unpacker(pickle.Unpickler):
+    def __init__(self, stream: io.BytesIO, arena: Arena) -> None:
+        super().__init__(stream)
+        self._arena = arena
+
+    def find_class(self, module: str, name: str) -> Any:
+        return self._arena._view if name == _vector_at.__name__ else super().find_class(module, name)
 
 
 def _vector_at(offset: int, size: int) -> Array:

@@ -1,9 +1,11 @@
 """Runs the jobs of many nodes at once, on every core."""
 
 import contextlib
+import functools
 import heapq
-import os
-from collections.abc import Callable, Sequence
+import itertools
+import math
+from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -11,18 +13,23 @@ import torch
 from torch import nn
 
 from gossip.learner import Array
+from p2pfl import capacity
 from p2pfl.config.model import Model
 from p2pfl.config.train import Train as Settings
 from p2pfl.data.rows import FederatedData
-from p2pfl.errors import BadInput, RunFailed
+from p2pfl.errors import BadInput
 from p2pfl.learning import descent, models, streams
-from p2pfl.learning.arena import Arena
+from p2pfl.learning.batched.planner import MAX_WIDTH
+from p2pfl.learning.crew import Crew, Order
 from p2pfl.learning.effects import Effect
 from p2pfl.learning.jobs import Evaluate, Job, Mix, Train, Trained
 from p2pfl.learning.problem import pose
 from p2pfl.learning.runner import Runner
-from p2pfl.learning.workers import Worker, WorkerDied
+from p2pfl.learning.sharing import frozen
+from p2pfl.learning.trainer import Destination, Outcome, cut
 
+_JOBS_A_PIECE, _MIXES_A_PIECE = 2 * MAX_WIDTH, 128
+"""Small enough to keep every process busy, and large enough for the handing over not to count."""
 _MIX_ELEMENTS_A_PROCESS = 500_000
 """Less than this is added up sooner than it is handed over."""
 
@@ -32,26 +39,25 @@ class Engine:
 
     def __init__(self, model: Model, train: Settings, data: FederatedData, seed: int) -> None:
         _check_device(train.device)
-        self._workers: list[Worker] = []
-        self._arena: Arena | None = None
-        self._threads = torch.get_num_threads()
-        # One thread gives the same bits on any number of cores, and is what makes a fork safe.
-        torch.set_num_threads(1)
-        try:
+        with contextlib.ExitStack() as undo:
+            undo.callback(torch.set_num_threads, torch.get_num_threads())
+            # One thread gives the same bits on any number of cores, and is what makes a fork safe.
+            torch.set_num_threads(1)
             self.problem = pose(model, train, data, seed)
             self._runner = Runner(self.problem)
+            self._crew = Crew(self._runner)
+            undo.callback(self._crew.dismiss)
             layout = self.problem.layout
-            self.initial = _sealed(layout.read(self.problem.module))
+            self.initial = frozen(layout.read(self.problem.module))
             self.parameters = layout.parameters
             """How many leading entries of a vector are trainable parameters. Buffers follow."""
             self.spans = layout.spans
             self._has_run = False
             _keep_freed_memory()
-            if train.device == "cpu":
-                self._start_workers(min(train.workers or _cores(), len(data.train.shards)) - 1)
-        except BaseException:
-            self.close()
-            raise
+            workers = min(train.workers or capacity.cores(), len(data.train.shards)) - 1
+            if workers and train.device == "cpu":
+                self._crew.hire(workers, self.initial, _has_accelerator())
+            self._undo = undo.pop_all()
 
     @property
     def trainer(self) -> str:
@@ -72,19 +78,18 @@ class Engine:
                         trainer.planner.differentiator(job.batch_size, rows)  # type: ignore[union-attr]
 
     def run(self, jobs: Sequence[Job]) -> list[Any]:
+        return list(self.stream(jobs))
+
+    def stream(self, jobs: Sequence[Any]) -> Iterator[Any]:
+        """The results of jobs of one kind, in order. Workers go on with the later ones meanwhile."""
         if torch.get_num_threads() != 1:
             torch.set_num_threads(1)
-        results: dict[int, Any] = {}
-        kinds: dict[type, Callable[[Any], list[Any]]] = {
-            Train: self._train,
-            Mix: self._mix,
-            Evaluate: self._evaluate,
-        }
-        for kind, run in kinds.items():
-            places = [i for i, job in enumerate(jobs) if isinstance(job, kind)]
-            if places:
-                results.update(zip(places, run([jobs[i] for i in places]), strict=True))
-        return [results[i] for i in range(len(jobs))]
+        if not jobs:
+            return iter(())
+        if type(jobs[0]) is Mix:
+            return self._mix(jobs)
+        self._has_run = True
+        return self._train(jobs) if type(jobs[0]) is Train else self._evaluate(jobs)
 
     def module(self, vector: Array) -> nn.Module:
         """A fresh module on the CPU, in eval mode."""
@@ -94,10 +99,7 @@ class Engine:
 
     def close(self) -> None:
         """Vectors that were handed out stay valid."""
-        self._stop_workers()
-        if self._threads > 1:
-            torch.set_num_threads(self._threads)
-            self._threads = 1
+        self._undo.close()
 
     def __enter__(self) -> Self:
         return self
@@ -105,122 +107,69 @@ class Engine:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _train(self, jobs: list[Train]) -> list[Trained]:
+    def _train(self, jobs: Sequence[Train]) -> Iterator[Trained]:
         settings, shards = self.problem.settings, self.problem.data.train.shards
         kept = descent.moments_of(settings) if settings.keep_optimizer else ()
         sizes = {"weights": len(self.initial)} | dict.fromkeys(kept, self.parameters)
-        destinations = [{name: self._empty(size) for name, size in sizes.items()} for _ in jobs]
+
+        def destination(_: Train) -> Destination:
+            return {name: self._empty(size) for name, size in sizes.items()}
+
         # A job's fixed costs and its last, odd batch weigh about as much as three steps.
         costs = [job.steps or (len(shards[job.node]) / job.batch_size + 3) * job.epochs for job in jobs]
-        outcomes = self._share("train", jobs, destinations, _deal(costs, self._processes_for_the_module()))
-        results = []
-        for vectors, (loss, steps, finite, counts, clip) in zip(destinations, outcomes, strict=True):
-            state = None
-            if counts is not None:
-                state = {name: _sealed(vectors[name]) for name in kept} | {
-                    "counts": np.array(counts, np.float32)
-                }
-            results.append(Trained(_sealed(vectors["weights"]), loss, steps, finite, state, clip))
-        return results
+        return itertools.starmap(_trained, self._run_module(Order("train", destination), jobs, costs))
 
-    def _mix(self, jobs: list[Mix]) -> list[Array | None]:
-        firsts = [job.vectors[0] for job in jobs]
-        if self._arena is not None and all(map(self._arena.fits, firsts)):
-            totals = [self._empty(len(first)) for first in firsts]
+    def _mix(self, jobs: Sequence[Mix]) -> Iterator[Array | None]:
+        arena, count = self._crew.arena, math.ceil(len(jobs) / _MIXES_A_PIECE)
+        shared = arena is not None and all(arena.fits(job.vectors[0]) for job in jobs)
+        if shared and count < self._crew.size:
             elements = sum(len(job.vectors) * len(job.vectors[0]) for job in jobs)
-            count = min(len(self._workers) + 1, len(jobs), elements // _MIX_ELEMENTS_A_PROCESS + 1)
-        else:
-            totals, count = [np.empty_like(first) for first in firsts], 1
-        shares = [range(k * len(jobs) // count, (k + 1) * len(jobs) // count) for k in range(count)]
-        finite = self._share("mix", jobs, totals, shares)
-        return [
-            _sealed(total) if is_finite else None for total, is_finite in zip(totals, finite, strict=True)
-        ]
+            count = min(self._crew.size, len(jobs), elements // _MIX_ELEMENTS_A_PROCESS + 1)
 
-    def _evaluate(self, jobs: list[Evaluate]) -> list[dict[str, float]]:
+        def destination(job: Mix) -> Array:
+            return self._empty(len(job.vectors[0])) if shared else np.empty_like(job.vectors[0])
+
+        # Adding a few vectors takes about as long as a step of training.
+        pieces = Order("mix", destination).pieces(jobs, [1] * len(jobs), cut(range(len(jobs)), count))
+        sums = self._crew.start(pieces, alone=not shared)
+        return (frozen(total) if finite else None for total, finite in sums)
+
+    def _evaluate(self, jobs: Sequence[Evaluate]) -> Iterator[dict[str, float]]:
         keys = [(id(job.model), job.split, job.node) for job in jobs]
         distinct = dict(zip(keys, jobs, strict=True))
         costs = [1.0 if node is not None else len(self.problem.data.train.shards) for _, _, node in distinct]
-        shares = _deal(costs, self._processes_for_the_module())
-        found = self._share("evaluate", list(distinct.values()), [None] * len(distinct), shares)
+        found = self._run_module(Order("evaluate", lambda _: None), list(distinct.values()), costs)
         by_key = dict(zip(distinct, found, strict=True))
-        return [dict(by_key[key]) for key in keys]
+        return (dict(by_key[key][1]) for key in keys)
 
-    def _share(
-        self, method: str, jobs: Sequence[Any], places: Sequence[Any], shares: Sequence[Sequence[int]]
-    ) -> list[Any]:
-        """This process does the first share, and a worker each of the others."""
-        self._has_run = self._has_run or method != "mix"
-        own, *others = [([jobs[i] for i in share], [places[i] for i in share]) for share in shares]
-        copies, replies = [], []
-        try:
-            for worker, work in zip(self._workers, others, strict=False):
-                assert self._arena is not None
-                request, borrowed = self._arena.pack((method, *work))
-                copies.append(borrowed)
-                worker.send(request)
-            replies.append(getattr(self._runner, method)(*own))
-            for worker, (given, _) in zip(self._workers, others, strict=False):
-                try:
-                    replies.append(worker.receive())
-                except WorkerDied as death:
-                    raise RunFailed(f"the worker process {_doing(given)} {death}") from None
-        except BaseException:
-            # Workers may still be writing to vectors that are about to be freed.
-            self._stop_workers()
-            raise
-        found = {
-            i: result
-            for share, reply in zip(shares, replies, strict=True)
-            for i, result in zip(share, reply, strict=True)
-        }
-        return [found[i] for i in range(len(jobs))]
+    def _run_module(self, order: Order, jobs: Sequence[Job], costs: list[float]) -> Iterator[Any]:
+        shares = _deal(costs, 1 if self._works_alone else self._crew.size)
+        if not self._works_alone:
+            cuts = [cut(share, math.ceil(len(share) / _JOBS_A_PIECE)) for share in shares]
+            shares = [places for turn in itertools.zip_longest(*cuts) for places in turn if places]
+        return self._crew.start(order.pieces(jobs, costs, shares), self._works_alone)
 
-    def _processes_for_the_module(self) -> int:
+    @functools.cached_property
+    def _works_alone(self) -> bool:
         """State outside the module would go its own way in each process, and out of the user's sight."""
-        if not self._workers:
-            return 1
+        if self._crew.size == 1:
+            return True
         with self._planning():
-            return 1 if self._runner.trainer.planner.effect is Effect.SHARED_STATE else len(self._workers) + 1
-
-    def _start_workers(self, count: int) -> None:
-        if count < 1 or not hasattr(os, "fork"):
-            return
-        runner = self._runner
-
-        def serve(request: bytes) -> Any:
-            method, *work = arena.unpack(request)
-            return getattr(runner, method)(*work)
-
-        # Where the system grants no more address space or processes, fewer workers give the same result.
-        with contextlib.suppress(OSError):
-            arena = self._arena = Arena(len(self.initial), self.initial.dtype)
-            for _ in range(count):
-                self._workers.append(Worker(serve))
-        if self._workers and _has_accelerator():
-            self._workers[0].send(arena.pack(("differentiates",))[0])
-            if not self._workers[0].receive():
-                self._stop_workers()
-
-    def _stop_workers(self) -> None:
-        while self._workers:
-            self._workers.pop().close()
-        if self._arena is not None:
-            self._arena.close()
-            self._arena = None
+            return self._runner.trainer.planner.effect is Effect.SHARED_STATE
 
     def _empty(self, size: int) -> Array:
-        return np.empty(size, self.initial.dtype) if self._arena is None else self._arena.empty(size)
+        arena = self._crew.arena
+        return arena.empty(size) if arena else np.empty(size, self.initial.dtype)
 
     def _may_trace(self) -> bool:
         """Beside a GPU, a backward pass here would break autograd and CUDA in processes forked later."""
-        return self._has_run or bool(self._workers) or not _has_accelerator()
+        return self._has_run or self._crew.size > 1 or not _has_accelerator()
 
     def _planning(self) -> contextlib.AbstractContextManager[None]:
         return streams.globals_kept(self._runner.device)
 
 
-def _deal(costs: Sequence[float], processes: int) -> list[list[int]]:
+def _deal(costs: Sequence[float], processes: int) -> Sequence[Sequence[int]]:
     """The dearest job first, each to the process with the least work so far."""
     shares: list[list[int]] = [[] for _ in range(min(processes, len(costs)))]
     loads = [(0.0, k) for k in range(len(shares))]
@@ -231,25 +180,17 @@ def _deal(costs: Sequence[float], processes: int) -> list[list[int]]:
     return shares
 
 
-def _doing(jobs: Sequence[Job]) -> str:
-    job = jobs[0]
-    if not isinstance(job, Train):
-        return "averaging models" if isinstance(job, Mix) else "evaluating models"
-    return f"training node {job.node}{f' and {len(jobs) - 1} more' * (len(jobs) > 1)} in round {job.round}"
-
-
-def _sealed(vector: Array) -> Array:
-    vector.setflags(write=False)
-    return vector
+def _trained(vectors: Destination, outcome: Outcome) -> Trained:
+    model, state = frozen(vectors.pop("weights")), None
+    if outcome.counts is not None:
+        state = {name: frozen(vector) for name, vector in vectors.items()}
+        state["counts"] = np.array(outcome.counts, np.float32)
+    return Trained(model, outcome.loss, outcome.steps, outcome.finite, state, outcome.clip)
 
 
 def _keep_freed_memory() -> None:
     """glibc maps and faults in afresh each block larger than the largest yet freed, up to 32 MiB."""
     torch.empty(31 << 20, dtype=torch.uint8)
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _has_accelerator() -> bool:

@@ -51,6 +51,10 @@ class Train(NamedTuple):
     steps: int | None = None
     """This many full batches, in place of `epochs`."""
 
+    def visits(self, rows: int) -> int:
+        """How many rows it trains on, repeats included, if the node has `rows`."""
+        return self.steps * min(self.batch_size, rows) if self.steps else self.epochs * rows
+
 
 class Trained(NamedTuple):
     model: Array

@@ -5,11 +5,11 @@ import itertools
 import math
 from typing import Any
 
-import psutil
 import torch
 from torch import nn
 
 from p2pfl import usercode
+from p2pfl.capacity import free_bytes
 from p2pfl.config.model import BUILT_IN, Model
 from p2pfl.errors import BadInput
 
@@ -58,7 +58,7 @@ def duplicate(module: nn.Module, sharing: tuple[torch.Tensor, ...] = ()) -> nn.M
 def _mlp(shape: tuple[int, ...], hidden: list[int], outputs: int) -> nn.Module:
     layers: list[nn.Module] = [] if len(shape) == 1 else [_flatten(shape)]
     widths = list(itertools.pairwise([math.prod(shape), *hidden, outputs]))
-    size, free = 4 * sum(map(math.prod, widths)), psutil.virtual_memory().available
+    size, free = 4 * sum(map(math.prod, widths)), free_bytes()
     if WORKING_COPIES * size > free:
         raise BadInput(
             f"model.hidden: a model of {size / 2**30:,.1f} GiB needs about {WORKING_COPIES} times that to "

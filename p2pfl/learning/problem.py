@@ -44,7 +44,7 @@ class Problem:
     def visits(self, job: jobs.Train) -> Index:
         """The rows that a job trains on, in order."""
         rows = len(self.data.train.shards[job.node])
-        count = job.steps * min(job.batch_size, rows) if job.steps else job.epochs * rows
+        count = job.visits(rows)
         # Unshuffled steps go on where the last round's stopped, or later rows would never be seen.
         first = 0 if self.settings.shuffle or not rows else (job.round - 1) * count % rows
         epochs = range(math.ceil((first + count) / rows) if rows else 1)

@@ -66,7 +66,7 @@ class Sharing:
 
 
 def frozen(vector: Array) -> Array:
-    vector.flags.writeable = False
+    vector.setflags(write=False)
     return vector
 
 

@@ -1,7 +1,6 @@
 """The training loop, over cohorts of nodes whose jobs are alike."""
 
 import collections
-import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
@@ -37,12 +36,14 @@ class Trainer:
     def __init__(self, problem: Problem, device: torch.device) -> None:
         self._problem, self._device = problem, device
         self.planner = Planner(problem, device)
+        self._dp_sgd: DpSgd | None = None
 
     def sizes(self, job: Train) -> list[int]:
         """The rows in each of a job's steps."""
-        if job.steps and self._rows(job):
-            return [min(job.batch_size, self._rows(job))] * job.steps
-        return streams.batch_sizes(self._rows(job), job.batch_size) * job.epochs
+        rows = self._rows(job)
+        if job.steps and rows:
+            return [job.visits(rows) // job.steps] * job.steps
+        return streams.batch_sizes(rows, job.batch_size) * job.epochs
 
     def train(self, jobs: Sequence[Train], destinations: Sequence[Destination]) -> list[Outcome]:
         outcomes: dict[int, Outcome] = {}
@@ -58,15 +59,15 @@ class Trainer:
                 trained = [self.train([jobs[i]], [destinations[i]])[0] for i in members]
             finally:
                 if not self.planner.keeps_copies:
-                    vars(self.planner).pop("reference", None)
-                    vars(self).pop("_dp_sgd", None)
+                    self.planner.discard_copy()
+                    self._dp_sgd = None
             outcomes.update(zip(members, trained, strict=True))
         return [outcomes[i] for i in range(len(jobs))]
 
     def _rows(self, job: Train) -> int:
         return len(self._problem.data.train.shards[job.node])
 
-    def _cohorts(self, jobs: Sequence[Train]) -> Iterator[list[int]]:
+    def _cohorts(self, jobs: Sequence[Train]) -> Iterator[Sequence[int]]:
         alike = collections.defaultdict(list)
         for i, job in enumerate(jobs):
             if job.privacy:
@@ -77,9 +78,7 @@ class Trainer:
         for (batch_size, *_), members in alike.items():
             # Longest first, so that the nodes still training are neighbours in the stack.
             members.sort(key=lambda i: -self._rows(jobs[i]) * jobs[i].epochs)
-            count = math.ceil(len(members) / self.planner.width(batch_size))
-            for k in range(count):
-                yield members[k * len(members) // count : (k + 1) * len(members) // count]
+            yield from cut(members, math.ceil(len(members) / self.planner.width(batch_size)))
 
     def _train(self, jobs: list[Train], destinations: list[Destination]) -> list[Outcome]:
         problem, lead = self._problem, jobs[0]
@@ -107,17 +106,14 @@ class Trainer:
         return self._finish(cohort, destinations, means, [len(node_sizes) for node_sizes in sizes])
 
     def _train_privately(self, job: Train, destination: Destination) -> Outcome:
-        problem, cohort, private = self._problem, self._load([job]), self._dp_sgd
+        problem, cohort = self._problem, self._load([job])
+        private = self._dp_sgd = self._dp_sgd or DpSgd(problem, self._device)
         steps, losses = private.begin(job), []
         for step in range(steps):
             batch = self._batch([job], step, private.sample())
             losses.append(descent.step(cohort, private, batch, problem.settings, job.rule, job.lr))
         (outcome,) = self._finish(cohort, [destination], [float(torch.cat(losses).mean())], [steps])
         return outcome._replace(clip=private.clip)
-
-    @functools.cached_property
-    def _dp_sgd(self) -> DpSgd:
-        return DpSgd(self._problem, self._device)
 
     def _finish(
         self, cohort: Cohort, destinations: list[Destination], losses: list[float], steps: list[int]
@@ -178,3 +174,8 @@ class Trainer:
             lambda: problem.batch(problem.data.train.rows, index.ravel(), self._device),
             lambda i: streams.stream_seed(problem.seed, jobs[i].node, jobs[i].round, "step", step),
         )
+
+
+def cut(places: Sequence[int], count: int) -> list[Sequence[int]]:
+    """Into runs of about equal length."""
+    return [places[k * len(places) // count : (k + 1) * len(places) // count] for k in range(count)]

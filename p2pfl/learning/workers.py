@@ -4,10 +4,10 @@ import contextlib
 import gc
 import multiprocessing
 import os
+import queue
 import signal
 import sys
 import threading
-import time
 import warnings
 import weakref
 from collections.abc import Callable
@@ -67,9 +67,10 @@ def _work(serve: Callable[[bytes], Any], pipe: Connection, parent: int) -> NoRet
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         # A collection would write to, and so copy, every page of inherited objects.
         gc.freeze()
-        threading.Thread(target=_exit_with, args=(parent,), daemon=True).start()
+        requests: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+        threading.Thread(target=_listen, args=(pipe, parent, requests), daemon=True).start()
         while True:
-            request = pipe.recv_bytes()
+            request = requests.get()
             try:
                 reply = serve(request)
             except Exception as error:
@@ -80,11 +81,17 @@ def _work(serve: Callable[[bytes], Any], pipe: Connection, parent: int) -> NoRet
         os._exit(1)
 
 
-def _exit_with(parent: int) -> NoReturn:
-    """A busy worker does not read its pipe, so it would not notice the parent's SIGKILL there."""
-    while os.getppid() == parent:
-        time.sleep(PARENT_CHECK_S)
-    os._exit(1)
+def _listen(pipe: Connection, parent: int, requests: queue.SimpleQueue[bytes]) -> NoReturn:
+    """Reads while the worker is busy, so that it and its parent never both wait to be heard.
+
+    Later workers inherit the parent's end of the pipe, so its SIGKILL need not show there.
+    """
+    try:
+        while os.getppid() == parent:
+            if pipe.poll(PARENT_CHECK_S):
+                requests.put(pipe.recv_bytes())
+    finally:
+        os._exit(1)
 
 
 def _end(pid: int, pipe: Connection, parent: int) -> int | None:

@@ -1,7 +1,6 @@
 """How much memory a run on this machine needs, so that one that cannot fit is refused before it starts."""
 
-import psutil
-
+from p2pfl.capacity import free_bytes
 from p2pfl.errors import BadInput
 from p2pfl.runtime.plan import Plan
 
@@ -11,7 +10,7 @@ PROCESS_BYTES = 30 * 2**20
 
 
 def check(plan: Plan, real: bool) -> None:
-    needed, free = estimate(plan, real), psutil.virtual_memory().available
+    needed, free = estimate(plan, real), free_bytes()
     if needed > free:
         raise BadInput(
             f"{plan.size:,} nodes with a model of {plan.model_bytes / 2**20:,.1f} MiB need about "

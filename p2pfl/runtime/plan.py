@@ -2,7 +2,7 @@
 
 import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Container, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Container, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -33,7 +33,8 @@ class Engine(Protocol):
     @property
     def trainer(self) -> str: ...
 
-    def run(self, jobs: Sequence[Any]) -> list[Any]: ...
+    def stream(self, jobs: Sequence[Any]) -> Iterable[Any]:
+        """The results of jobs of one kind, in order."""
 
 
 class PlainEngine:
@@ -41,7 +42,7 @@ class PlainEngine:
 
     trainer = "numpy"
 
-    def run(self, jobs: Sequence[Callable[[], Any]]) -> list[Any]:
+    def stream(self, jobs: Sequence[Callable[[], Any]]) -> list[Any]:
         return [job() for job in jobs]
 
 

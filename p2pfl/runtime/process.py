@@ -135,7 +135,7 @@ class ProcessNode(Node):
         def work() -> Any:
             began, self._working = time.monotonic(), threading.get_ident()
             try:
-                (result,) = self.plan.engine.run([job])
+                (result,) = self.plan.engine.stream([job])
             finally:
                 self._working = None
             if slowdown > 1:

@@ -8,7 +8,7 @@ from gossip.actor import Actor
 from gossip.driver import Start
 from gossip.message import URGENT, Message
 from gossip.scheduler import MILLISECOND, Scheduler
-from p2pfl.learning.jobs import Mix, Train
+from p2pfl.learning.jobs import Train
 from p2pfl.runtime import codec
 from p2pfl.runtime.checkpoints import Saved
 from p2pfl.runtime.journal import Journal
@@ -19,8 +19,6 @@ from p2pfl.runtime.supervisor import Birth, Supervisor
 
 # Mixing and evaluating take a moment too, so that nodes a message apart still share a batch.
 SHORT_JOB = 2 * MILLISECOND
-# Each new model frees an old one, so mixing in slices keeps two generations in memory and not three.
-MIXES_AT_ONCE = 500
 
 
 class Simulation:
@@ -74,9 +72,7 @@ class Simulation:
     def submit(self, actor: Actor, job: Any, done: Callable[[Any], None]) -> None:
         duration = SHORT_JOB
         if type(job) is Train:
-            rows = self.plan.rows[job.node]
-            visits = job.steps * min(job.batch_size, rows) if job.steps else rows * job.epochs
-            duration = self.network.training_time(job.node, visits)
+            duration = self.network.training_time(job.node, job.visits(self.plan.rows[job.node]))
             duration = round(duration * self.plan.schedule.conditions(job.round).slowdown(job.node))
         work = _Work(actor, job, done)
         self._pending.setdefault(type(job), []).append(work)
@@ -84,13 +80,14 @@ class Simulation:
 
     def _deliver(self, work: "_Work") -> None:
         """When the first job of a kind falls due, all that are waiting run together."""
-        while work.job is not None and work.actor.running:
-            waiting = self._pending.pop(type(work.job), [])
-            if type(work.job) is Mix:
-                waiting, self._pending[Mix] = waiting[:MIXES_AT_ONCE], waiting[MIXES_AT_ONCE:]
-            batch = [each for each in waiting if each.actor.running]
-            for each, result in zip(batch, self.plan.engine.run([each.job for each in batch]), strict=True):
-                each.job, each.result = None, result
+        while work.actor.running and work.job is not None:
+            if work.batch is None:
+                waiting = [each for each in self._pending.pop(type(work.job)) if each.actor.running]
+                batch = zip(waiting, self.plan.engine.stream([each.job for each in waiting]), strict=True)
+                for each in waiting:
+                    each.batch = batch
+            each, result = next(work.batch)
+            each.job, each.batch, each.result = None, None, result
         result, work.result = work.result, None
         work.done(result)
 
@@ -101,12 +98,13 @@ class Simulation:
 
 
 class _Work:
-    __slots__ = ("actor", "done", "job", "result")
+    __slots__ = ("actor", "batch", "done", "job", "result")
 
     def __init__(self, actor: Actor, job: Any, done: Callable[[Any], None]) -> None:
         self.actor = actor
         self.job = job
         self.done = done
+        self.batch: Any = None
         self.result = None
 
 

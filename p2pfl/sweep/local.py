@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 import p2pfl.runtime.conduct  # noqa: F401  (imported once here, not once in each worker)
+from p2pfl.capacity import cores
 from p2pfl.learning.workers import Worker, WorkerDied
 from p2pfl.sweep import tasks
 from p2pfl.sweep.grid import Trial
@@ -17,8 +18,7 @@ from p2pfl.sweep.grid import Trial
 class LocalPool:
     def __init__(self, trials: list[Trial], jobs: int | None) -> None:
         self._trials = trials
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-        self._jobs = jobs or cores or 1
+        self._jobs = jobs or cores()
         self._idle: list[Worker] = []
         self._busy: dict[Any, int] = {}
 

@@ -9,6 +9,7 @@ from typing import NoReturn
 import numpy as np
 
 from gossip.learner import Array
+from p2pfl.capacity import cores
 
 # A fork costs some milliseconds.
 _WORTH_A_PROCESS_SECONDS = 0.05
@@ -21,8 +22,7 @@ def spread(work: Callable[[int], bytes], count: int, width: int, seconds_each: f
     """
     if not count:
         return np.empty((0, width), np.uint8)
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    shares = max(1, min(cores, count, int(count * seconds_each / _WORTH_A_PROCESS_SECONDS)))
+    shares = max(1, min(cores(), count, int(count * seconds_each / _WORTH_A_PROCESS_SECONDS)))
     output, caller = mmap.mmap(-1, count * width), os.getpid()
 
     def do(share: int) -> None:

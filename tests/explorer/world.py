@@ -97,7 +97,7 @@ class World(Simulation):
         self.cuts, self.frozen = [], set()
         course = SimpleNamespace(
             data=SimpleNamespace(train=SimpleNamespace(shards=[range(rows) for rows in scenario.rows])),
-            engine=SimpleNamespace(run=lambda jobs: [None] * len(jobs)),
+            engine=SimpleNamespace(stream=lambda jobs: [None] * len(jobs)),
             learner=lambda node, compute: TracingLearner(self, node, compute),
             algorithm=None,
             sharing=SimpleNamespace(buffers=0),

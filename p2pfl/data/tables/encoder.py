@@ -5,7 +5,7 @@ from typing import Self
 import numpy as np
 
 from gossip.learner import Array
-from p2pfl.data.files import memory_bytes
+from p2pfl.capacity import memory_bytes
 from p2pfl.data.tables import moments
 from p2pfl.data.tables.schema import Feature, Plain, Schema
 from p2pfl.errors import BadInput

@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from p2pfl.data.files import memory_bytes
+from p2pfl.capacity import memory_bytes
 from p2pfl.data.tables.cells import is_number, name_key, spelled, tidy
 from p2pfl.errors import BadInput
 

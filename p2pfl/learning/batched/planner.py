@@ -47,6 +47,7 @@ class Planner:
     def __init__(self, problem: Problem, device: torch.device) -> None:
         self._problem, self._device = problem, device
         self._large = problem.layout.size * problem.layout.dtype.itemsize > LARGE_BYTES
+        self._reference: Reference | None = None
         self._chosen: dict[int, Program | str] = {}
         self._common: dict[int, list[int]] = {}
 
@@ -60,9 +61,13 @@ class Planner:
         """Whether one copy of the module serves job after job. With state, one job would affect the next."""
         return not self._large and self.effect not in (effects.Effect.OWN_STATE, effects.Effect.SHARED_STATE)
 
-    @functools.cached_property
+    @property
     def reference(self) -> Reference:
-        return Reference(self._problem, self._device)
+        self._reference = self._reference or Reference(self._problem, self._device)
+        return self._reference
+
+    def discard_copy(self) -> None:
+        self._reference = None
 
     @functools.cached_property
     def obstacle(self) -> str | None:

@@ -272,3 +272,33 @@ def test_a_slot_is_reused_only_after_its_last_view_has_gone():
     assert arena.empty(5000).ctypes.data == address
     arena.close()
     assert (second == 2).all()
+
+
+def test_streams_that_overlap_give_what_one_process_gives():
+    data = make_data(shards=[3 + node % 5 for node in range(300)])
+    with make_engine(mlp, data) as engine:
+        jobs = jobs_for(engine, 300, lr=0.01, epochs=1)
+        alone = engine.run(jobs)
+    with make_engine(mlp, data, workers=3) as engine:
+        trained = engine.stream(jobs)
+        early = [next(trained) for _ in range(10)]
+        sums = engine.run([Mix([each.model, alone[0].model], [0.5, 0.25]) for each in alone])
+        assert bits([*early, *trained]) == bits(alone)
+    for total, each in zip(sums, alone, strict=True):
+        assert np.array_equal(total, 0.5 * each.model + 0.25 * alone[0].model)
+
+
+def test_the_others_take_the_pieces_of_a_worker_that_is_held_up():
+    with make_engine(mlp, make_data(shards=[4] * 640), workers=2) as engine:
+        jobs = jobs_for(engine, 640, lr=0.01, epochs=1)
+        (worker,), done_here, train = engine._crew._backlogs, [], engine._runner.train
+
+        def counting(piece, destinations):
+            done_here.extend(piece)
+            if len(done_here) > 400:
+                os.kill(worker._pid, signal.SIGCONT)
+            return train(piece, destinations)
+
+        engine._runner.train = counting
+        os.kill(worker._pid, signal.SIGSTOP)
+        assert len(engine.run(jobs)) == 640 and 400 < len(done_here) < 640
