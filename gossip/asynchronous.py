@@ -3,10 +3,11 @@
 from typing import Any
 
 from gossip.actor import Actor
-from gossip.averaging import Gossip, GossipRules
+from gossip.averaging import Gossip
 from gossip.driver import Start
 from gossip.learner import Learner, State, Update
 from gossip.message import Message
+from gossip.neighbourhood import GossipRules
 from gossip.scheduler import MILLISECOND
 
 # Neighbours that finish training together should mix this round's models, not the last round's.

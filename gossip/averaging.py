@@ -1,7 +1,6 @@
 """Gossip averaging, X ← W · train(X): D-PSGD (Lian et al., 2017) with local epochs."""
 
 import functools
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,18 +10,8 @@ from gossip.closing import Closing, Deliver
 from gossip.driver import Start
 from gossip.joining import Joining
 from gossip.learner import Array, Learner, State, Update
-from gossip.neighbourhood import Neighbourhood
-from topologies.repair import Overlay
+from gossip.neighbourhood import GossipRules, Neighbourhood
 from topologies.weights import edge_weight
-
-
-@dataclass(frozen=True)
-class GossipRules:
-    overlay: Overlay
-    rounds: int
-    deadline: int | None = None
-    """How long a node waits for offers once it has made its own. None: for every live neighbour."""
-    resend: bool = True
 
 
 class Offer(NamedTuple):
@@ -38,7 +27,7 @@ class Gossip:
         self.learner = learner
         self.rules = rules
         self.start = start
-        self.neighbourhood = Neighbourhood(actor, rules.overlay, learner.rows, start.round)
+        self.neighbourhood = Neighbourhood(actor, rules, learner.rows, start.round)
         self.carried: dict[str, Any] = {}
         """What a variant of the protocol carries from round to round."""
         self._joining = Joining(actor)
@@ -80,10 +69,9 @@ class Gossip:
 
     async def mix(self, round: int, state: State, update: Update | None) -> State:
         await self.neighbourhood.meet()
-        partners = self.neighbourhood.partners(hurried=self.rules.deadline is not None)
+        partners = self.neighbourhood.partners()
         own = self.offer(partners, update)
-        offers = dict.fromkeys(partners, own)
-        received = await self.neighbourhood.exchange(offers, self.rules.deadline, self.rules.resend)
+        received = await self.neighbourhood.exchange(dict.fromkeys(partners, own))
         return await self.average(round, state, own, received)
 
     def offer(self, partners: list[int], update: Update | None) -> Offer:

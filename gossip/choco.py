@@ -15,10 +15,11 @@ from typing import Any
 import numpy as np
 
 from gossip.actor import Actor
-from gossip.averaging import Gossip, GossipRules
+from gossip.averaging import Gossip
 from gossip.compression import PARTS, Compressor, add_packed
 from gossip.driver import Start
 from gossip.learner import Array, Learner, State, Update
+from gossip.neighbourhood import GossipRules
 
 Copy = tuple[int, Array]
 
@@ -43,7 +44,7 @@ class Choco(Gossip):
 
     async def mix(self, round: int, state: State, update: Update | None) -> State:
         await self.neighbourhood.meet()
-        partners = self.neighbourhood.partners(hurried=self.rules.deadline is not None)
+        partners = self.neighbourhood.partners()
         own = self.offer(partners, update)
         x, buffers = np.split((update or state)["model"], [self._parameters])
         base, public = self.carried.get("public", self._first)
@@ -61,7 +62,7 @@ class Choco(Gossip):
             body = q | {"base": base} if peer in in_step else {"whole": public}
             body |= {"holds": copies.get(peer, self._first)[0], "buffers": buffers}
             offers[peer] = own._replace(update=others | body if update else {"holds": body["holds"]})
-        received = await self.neighbourhood.exchange(offers, self.rules.deadline, self.rules.resend)
+        received = await self.neighbourhood.exchange(offers)
 
         fresh, following, targets = {}, [], {}
         for peer, (rows, total, theirs) in received.items():

@@ -14,8 +14,8 @@ class Epidemic(Gossip):
         successors = (await neighbourhood.meet()).during(round).successors(self.actor.node)
         # An empty offer tells a predecessor that this node is waiting, whatever that one's view is.
         model, empty = Offer(rows, 0, update), Offer(rows, 0, None)
-        partners = neighbourhood.partners(hurried=self.rules.deadline is not None)
+        partners = neighbourhood.partners()
         offers = {peer: model if peer in successors else empty for peer in partners}
-        received = await neighbourhood.exchange(offers, self.rules.deadline, self.rules.resend)
+        received = await neighbourhood.exchange(offers)
         total = rows + sum(their_rows for their_rows, _, theirs in received.values() if theirs is not None)
         return await self.average(round, state, Offer(rows, total, update), received)

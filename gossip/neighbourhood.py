@@ -6,6 +6,7 @@ late for that is answered with a *pass*. So both ends of an edge use it in exact
 while their views differ, and a node that is behind or ahead never blocks another for good.
 """
 
+from dataclasses import dataclass
 from typing import Any
 
 from gossip.actor import Actor
@@ -16,10 +17,19 @@ from topologies.repair import Links, Overlay
 EARLY_ROUNDS = 4
 
 
+@dataclass(frozen=True)
+class GossipRules:
+    overlay: Overlay
+    rounds: int
+    deadline: int | None = None
+    """How long a node waits for offers once it has made its own. None: for every live neighbour."""
+    resend: bool = True
+
+
 class Neighbourhood:
-    def __init__(self, actor: Actor, overlay: Overlay, rows: int, first_round: int) -> None:
+    def __init__(self, actor: Actor, rules: GossipRules, rows: int, first_round: int) -> None:
         self._actor = actor
-        self._overlay = overlay
+        self._rules = rules
         self.rows = {actor.node: rows}
         """The sample count of every peer met so far."""
         self._links: Links | None = None
@@ -32,14 +42,14 @@ class Neighbourhood:
         actor.on("offer", self._on_offer)
         actor.on("pass", self._on_pass)
         actor.members.on_change.append(self._on_member_change)
-        actor.detector.missed = overlay.base_neighbours(actor.node)
+        actor.detector.missed = rules.overlay.base_neighbours(actor.node)
         self.links()
 
     def links(self) -> Links:
         """The graph as this node believes it to be, repairs included."""
         members = self._actor.members
         if self._links is None or self._links_stamp != members.stamp:
-            self._links, self._links_stamp = self._overlay.without(members.dead), members.stamp
+            self._links, self._links_stamp = self._rules.overlay.without(members.dead), members.stamp
             members.watch(self._links.neighbours(self._actor.node))
         return self._links
 
@@ -62,20 +72,22 @@ class Neighbourhood:
                     if (peer := (actor.node + step) % actor.size) != actor.node:
                         actor.detector.probe(peer)
 
-    def partners(self, hurried: bool = False) -> list[int]:
-        """Whom to make an offer in this round. A hurried node queues no more than two models on a link."""
+    def partners(self, all_of_them: bool = False) -> list[int]:
+        """Whom to make an offer in this round. Under a deadline, no more than two models queue on a link."""
         members, outbox = self._actor.members, self._actor.outbox
         assert self._links
         linked = self._links.during(self._round).neighbours(self._actor.node)
         peers = sorted({*linked, *(peer for peer in self._inbox if not members.is_dead(peer))})
-        return [peer for peer in peers if len(outbox.unacknowledged(peer, "offer")) < 2] if hurried else peers
+        if all_of_them or self._rules.deadline is None:
+            return peers
+        return [peer for peer in peers if len(outbox.unacknowledged(peer, "offer")) < 2]
 
     @property
     def newest_round(self) -> int:
         """The latest round that this node or, judging by their offers, a neighbour has reached."""
         return max([self._round, *(round for offers in self._early.values() for round in offers)])
 
-    async def exchange(self, offers: dict[int, Any], deadline: int | None, resend: bool) -> dict[int, Any]:
+    async def exchange(self, offers: dict[int, Any]) -> dict[int, Any]:
         """Makes this round's offers, and returns those that were made in return, in roster order."""
         actor, round, inbox = self._actor, self._round, self._inbox
         self._offered = offers
@@ -86,10 +98,11 @@ class Neighbourhood:
             for count, (peer, offer) in enumerate(offers.items()):
                 if count == halfway:
                     await actor.driver.reach(round, "sending")
-                if resend:
+                if self._rules.resend:
                     request.send(peer, offer)
                 else:
                     actor.transmit(peer, "offer", round, offer)
+            deadline = self._rules.deadline
             await actor.collect(inbox, offers, None if deadline is None else actor.now + deadline)
         self.advance(round + 1)
         return {peer: inbox[peer] for peer in offers if inbox.get(peer) is not None}

@@ -57,7 +57,8 @@ class PushSum(Gossip):
 
         successors = [peer for peer in links.successors(actor.node) if own_rows]
         total = own_rows + sum(rows[peer] for peer in successors)
-        offers: dict[int, Any] = dict.fromkeys(self.neighbourhood.partners(), (own_rows, None))
+        partners = self.neighbourhood.partners(all_of_them=True)
+        offers: dict[int, Any] = dict.fromkeys(partners, (own_rows, None))
         for peer in successors:
             share = mass * rows[peer] / total
             fresh = Stream(round, members.standing, members.standings[peer])
@@ -69,7 +70,7 @@ class PushSum(Gossip):
         mass = mass * own_rows / total if own_rows else 0.0
         held = mass * model
 
-        arrivals = await self.neighbourhood.exchange(offers, self.rules.deadline, self.rules.resend)
+        arrivals = await self.neighbourhood.exchange(offers)
         for peer, totals in {peer: Totals.of(body) for peer, (_, body) in arrivals.items() if body}.items():
             for_this_life = totals.stream.receiver_standing == members.standing
             if for_this_life and accept(actor, peer, {"model": totals.weighted_models}):

@@ -19,14 +19,14 @@ class RelaySum(Gossip):
     async def mix(self, round: int, state: State, update: Update | None) -> State:
         actor, rows = self.actor, self.learner.rows
         parent, children = (await self.neighbourhood.meet()).tree(actor.node)
-        partners = self.neighbourhood.partners(hurried=self.rules.deadline is not None)
+        partners = self.neighbourhood.partners()
         branches = [peer for peer in partners if peer == parent or peer in children]
         own: Relayed = {actor.node: (rows, update["model"])} if update else {}
         earlier: Relayed = {
             peer: part for peer, part in self.carried.get("relayed", {}).items() if peer in branches
         }
         offers = self._relay(own | earlier, branches)
-        received = await self.neighbourhood.exchange(offers, self.rules.deadline, self.rules.resend)
+        received = await self.neighbourhood.exchange(offers)
         relayed: Relayed = {
             peer: (count, theirs["model"])
             for peer, (_, count, theirs) in received.items()

@@ -16,7 +16,7 @@ from topologies.weights import edge_weight
 class GradientTracking(Gossip):
     async def mix(self, round: int, state: State, update: Update | None) -> State:
         await self.neighbourhood.meet()
-        partners = self.neighbourhood.partners(hurried=self.rules.deadline is not None)
+        partners = self.neighbourhood.partners()
         own = self.offer(partners, update)
         before: dict[int, Array] = self.carried.get("shares", {})
         last_used = dict.fromkeys(before, self.carried.get("round", 0))
@@ -24,7 +24,7 @@ class GradientTracking(Gossip):
             peer: own._replace(update=update and update | {"last_used": last_used.get(peer, 0)})
             for peer in partners
         }
-        received = await self.neighbourhood.exchange(offers, self.rules.deadline, self.rules.resend)
+        received = await self.neighbourhood.exchange(offers)
 
         shares, models = {}, {}
         for peer, (rows, total, theirs) in received.items():

@@ -4,9 +4,10 @@ import itertools
 from typing import Any
 
 from gossip.actor import Actor
-from gossip.averaging import Gossip, GossipRules
+from gossip.averaging import Gossip
 from gossip.driver import Start
 from gossip.learner import Learner, State, Update
+from gossip.neighbourhood import GossipRules
 from gossip.secure.closing import SecureClosing
 from gossip.secure.sender import Secrecy
 from gossip.secure.summation import SecureSum, Total
@@ -43,7 +44,7 @@ class SecureGossip(Gossip):
 
     async def _sum_of_neighbours(self, round: int, update: Update | None) -> Total | None:
         await self.neighbourhood.meet()
-        partners = self.neighbourhood.partners(hurried=self.rules.deadline is not None)
+        partners = self.neighbourhood.partners()
         own = self.offer(partners, None if update is None else {})
         if update is not None:
             if len(self._offered) > 1:  # a neighbour may still be adding up the round before this
@@ -90,14 +91,14 @@ class SecureGossip(Gossip):
         await self.neighbourhood.meet()
         roster = ((actor.node + step) % actor.size for step in range(1, actor.size))
         further = itertools.islice(itertools.filterfalse(actor.members.is_dead, roster), strangers)
-        partners = sorted({*self.neighbourhood.partners(), *further})
+        partners = sorted({*self.neighbourhood.partners(all_of_them=True), *further})
         offers = await self._exchange(partners, self.offer([], None))
         return await self._add_up(round, {peer: offer[0] for peer, offer in offers.items()})
 
     async def _exchange(self, partners: list[int], own: Any) -> dict[int, Any]:
         """An offer says only that an update is ready. Gives those that say so."""
         offers = dict.fromkeys(partners, own)
-        received = await self.neighbourhood.exchange(offers, self.rules.deadline, self.rules.resend)
+        received = await self.neighbourhood.exchange(offers)
         return {peer: offer for peer, offer in received.items() if offer[2] is not None}
 
     async def _add_up(self, round: int, weights: dict[int, float]) -> Total | None:
