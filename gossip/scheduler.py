@@ -37,3 +37,8 @@ class Scheduler:
         while calls:  # each call's memory is freed, and so reused by the next, while it is in the cache
             function, argument = calls.pop()
             function(argument)
+
+    def catch_up(self) -> None:
+        """For a real driver: runs all that is due by `now`."""
+        while self._times and self._times[0] <= self.now:
+            self.step()

@@ -1,13 +1,11 @@
 """The Python interface. Torch is imported only once the settings have been checked."""
 
-import gc
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from p2pfl.config.experiment import Experiment
 from p2pfl.config.loading import load
-from p2pfl.errors import BadInput
 from p2pfl.report import folder
 from p2pfl.report.run import Run
 from p2pfl.report.table import Row
@@ -59,22 +57,11 @@ def run(
     machines: Any = None,
 ) -> Run:
     """`out` is the run folder or, as a string, the name from which to make one."""
-    if isinstance(out, Path):
-        folder.check(out, experiment, resume)
-        if (folder.read_summary(out) or {}).get("status") == "finished":
-            return Run(out, experiment)
-    elif resume:
-        raise BadInput("to resume a run, name its folder with --out")
-
+    if folder.is_finished(out, experiment, resume):
+        return Run(out, experiment)
     from p2pfl.runtime.conduct import conduct
 
-    # Nodes hold the run's data in cycles. Freezing what came before lets one quick pass free them.
-    gc.freeze()
-    try:
-        return conduct(experiment, real, out, resume, progress, on_round, machines)
-    finally:
-        gc.collect()
-        gc.unfreeze()
+    return conduct(experiment, real, out, resume, progress, on_round, machines)
 
 
 def dotted(settings: dict[str, Any]) -> list[tuple[str, Any]]:

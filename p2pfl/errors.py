@@ -7,3 +7,8 @@ class BadInput(ValueError):
 
 class RunFailed(RuntimeError):
     """A run started and could not finish. The command line exits with status 1."""
+
+
+def check_format(what: object, found: int, known: int) -> None:
+    if found > known:
+        raise BadInput(f"{what} has format {found}, from a later p2pfl; upgrade to read it")

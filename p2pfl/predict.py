@@ -88,16 +88,16 @@ def predict(
     network = Model(**settings)
     module = _restored(_weights(folder, experiment, node), network, batches[0][0], preparation.outputs)
     outputs = [_outputs(module, x, network.name in BUILT_IN) for x, _ in batches]
-    ids = {
-        name: [
-            value
-            for (_, own), output in zip(batches, outputs, strict=True)
-            for value in own.get(name, [""] * len(output))
-        ]
-        for name in {name for _, own in batches for name in own}
-    }
     gives_probability = _gives_probability(module, batches[0][0], network.name in BUILT_IN)
-    return _interpreted(torch.cat(outputs), ids, preparation, gives_probability, probabilities)
+    return _interpreted(torch.cat(outputs), ids_of(batches), preparation, gives_probability, probabilities)
+
+
+def ids_of(batches: list[tuple[Any, dict[str, list[str]]]]) -> dict[str, list[str]]:
+    """From `Preparation.read` of each input. The rows of a file that has no id column get empty ones."""
+    names = {name for _, ids in batches for name in ids}
+    return {
+        name: [id for x, ids in batches for id in ids.get(name, [""] * len(tensors(x)[0]))] for name in names
+    }
 
 
 def _other_predictor(experiment: dict[str, Any]) -> str | None:

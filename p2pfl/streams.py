@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
-from p2pfl.data.rows import Index
+from gossip.learner import Array
 
 
 def stream_seed(*key: object) -> int:
@@ -16,7 +16,7 @@ def stream_seed(*key: object) -> int:
     return int.from_bytes(_stream(key, 4), "little")
 
 
-def row_order(seed: int, node: int, round: int, epoch: int, rows: int) -> Index:
+def row_order(seed: int, node: int, round: int, epoch: int, rows: int) -> Array:
     """The permutation of its shard that a node trains in. Epochs count from 0."""
     # Sorting hashed keys costs a small shard a fifth of what building a numpy generator would.
     keys = np.frombuffer(_stream((seed, node, round, "order", epoch), 8 * rows), "<u8")

@@ -1,17 +1,20 @@
 """Loads `code.py:name` references, and describes exceptions that the user's code raised."""
 
+import copy
 import functools
 import importlib.util
 import re
 import sys
 import sysconfig
 import traceback
+from collections.abc import Mapping
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 from p2pfl.errors import BadInput
 
+Base = TypeVar("Base")
 REFERENCE = re.compile(r"(?P<file>.+\.py):(?P<name>\w+)")
 _NOT_THE_USERS = (
     *(sysconfig.get_path(name) for name in ("stdlib", "purelib")),
@@ -36,6 +39,20 @@ def resolve(value: Any) -> Any:
     if not hasattr(module, name):
         raise BadInput(f"{path} does not define {name!r}")
     return getattr(module, name)
+
+
+def instance(key: str, name: Any, built_in: Mapping[str, type[Base]], base: type[Base], public: str) -> Base:
+    """From a built-in name, a reference, a class or an object. Users import `base` from `public`."""
+    chosen = resolve(name)
+    chosen = built_in.get(chosen) if isinstance(chosen, str) else chosen
+    try:
+        # A user's object may serve several runs, so each gets a copy to put its settings on.
+        made = chosen() if isinstance(chosen, type) else copy.copy(chosen)
+    except Exception as error:
+        raise BadInput(f"{key}: {describe(error)}") from error
+    if not isinstance(made, base):
+        raise BadInput(f"{key}: {name} must derive from {public}.{base.__name__}")
+    return made
 
 
 def describe(error: BaseException) -> str:

@@ -4,7 +4,7 @@ With n_i the rows of node i, and S_i the rows of i and its neighbours, W_ij = n_
 rest of the row stays on the diagonal. That is Metropolis for equal counts and FedAvg on a complete graph.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from itertools import chain
 from typing import TYPE_CHECKING
 
@@ -21,10 +21,8 @@ def edge_weight(their_rows: float, my_total: float, their_total: float) -> float
     return their_rows / total if total else 0.0
 
 
-def mixing_matrix(
-    graph: "nx.Graph", rows: Sequence[float] | np.ndarray, alive: Collection[int] | None = None
-) -> "csr_array":
-    """W of `X ← W · X`, indexed by node. A node that is not alive, or not in the graph, keeps its model.
+def mixing_matrix(graph: "nx.Graph", rows: Sequence[float] | np.ndarray) -> "csr_array":
+    """W of `X ← W · X`, indexed by node. A node that is not in the graph keeps its model.
 
     For a digraph it is the push-sum matrix, whose columns sum to 1: a node splits what it has between
     itself and its out-neighbours, in proportion to their rows.
@@ -34,11 +32,6 @@ def mixing_matrix(
     counts = np.asarray(rows, dtype=float)
     size = len(counts)
     tails, heads = arcs(graph)
-    if alive is not None:
-        live = np.zeros(size, dtype=bool)
-        live[list(alive)] = True
-        kept = live[tails] & live[heads]
-        tails, heads = tails[kept], heads[kept]
     totals = counts + np.bincount(tails, counts[heads], size)
     divisors = totals[tails] if graph.is_directed() else np.maximum(totals[tails], totals[heads])
     weights = np.divide(counts[heads], divisors, out=np.zeros(len(heads)), where=divisors > 0)

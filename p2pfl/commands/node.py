@@ -31,13 +31,9 @@ def _node(options: Options) -> None:
     from p2pfl.lan.standalone import own_source, run_node
 
     experiment, own_rows = own_source(experiment, node, options.data)
-    if isinstance(out, Path):
-        folder.check(out, experiment, options.resume)
-        if (folder.read_summary(out) or {}).get("status") == "finished":
-            return print(Run(out))
-    elif options.resume:
-        raise BadInput("to resume a run, name its folder with --out")
-    else:
+    if folder.is_finished(out, experiment, options.resume):
+        return print(Run(out))
+    if isinstance(out, str):
         out = f"{out}-{roster[node].name}"
     print(
         run_node(

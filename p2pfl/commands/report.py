@@ -1,5 +1,4 @@
 import functools
-import itertools
 from pathlib import Path
 from typing import Any
 
@@ -7,6 +6,7 @@ from p2pfl.commands.options import Options, command
 from p2pfl.errors import BadInput
 from p2pfl.report import comparison, curves, page
 from p2pfl.report.charts import AXES, MAX_SERIES, Chart
+from p2pfl.report.folder import unused
 from p2pfl.report.history import History
 from p2pfl.sweep import page as sweep_page
 from p2pfl.sweep.folder import INDEX
@@ -30,7 +30,7 @@ def _report(options: Options) -> None:
     charts: Any
     if len(folders) > 1:
         groups = _groups(folders)
-        print(comparison.write(groups, out or _fresh_page()))
+        print(comparison.write(groups, out or unused("comparison", ".html")))
         charts = functools.partial(curves.of_groups, groups[:MAX_SERIES])
     elif (folders[0] / INDEX).exists():
         print(sweep_page.write(Sweep(folders[0]), out))
@@ -53,11 +53,6 @@ def _groups(folders: list[Path]) -> list[curves.Group]:
         else:
             groups.append(curves.Group(name, [History(folder)]))
     return groups
-
-
-def _fresh_page() -> Path:
-    names = (f"comparison-{copy}.html" if copy > 1 else "comparison.html" for copy in itertools.count(1))
-    return next(path for path in map(Path, names) if not path.exists())
 
 
 def _export(charts: list[Chart], folder: Path, format: str) -> None:

@@ -4,9 +4,8 @@ from typing import Any
 
 from pydantic import Field, ValidationInfo, field_validator
 
-from p2pfl.config.section import Section, anchored, suggest
+from p2pfl.config.section import Section, built_in_or_own
 from p2pfl.config.train import Train
-from p2pfl.usercode import is_reference
 
 NAMES = (
     *("fedsgd", "fedavg", "fedavgm", "fedprox", "fednova", "scaffold", "feddyn"),
@@ -51,19 +50,15 @@ class Algorithm(Section):
     swa_min_lr: float | None = Field(None, gt=0)
     """SWA: the rate that ends a cycle of two or more rounds; a hundredth of swa_lr unless set."""
 
+    @property
+    def family(self) -> Any:
+        """The built-in name, also for a user's class that derives from a built-in one."""
+        return getattr(self.name, "name", self.name)
+
     @field_validator("name")
     @classmethod
     def _known(cls, name: Any, info: ValidationInfo) -> Any:
-        if is_reference(name):
-            return anchored(name, info)
-        if isinstance(name, str):
-            plain = _plain(name)
-            if plain not in NAMES:
-                raise ValueError(f"unknown algorithm {name!r}; {suggest(name, NAMES)}")
-            return plain
-        if not hasattr(name, "combine"):
-            raise ValueError(f"{name!r} is not an algorithm's name or a subclass of FedAvg")
-        return name
+        return built_in_or_own(name, info, "algorithm", NAMES, _plain, hasattr(name, "combine"))
 
     @field_validator("swa_start")
     @classmethod
@@ -115,7 +110,7 @@ def check_combination(algorithm: Algorithm, train: Train, protocol_name: str) ->
 
     A user's class is held to the rules of the built-in algorithm that it derives from.
     """
-    name = getattr(algorithm.name, "name", algorithm.name)
+    name = algorithm.family
     use_aggregator = 'set protocol.name = "aggregator"'
 
     if name in _NEEDS_SGD and train.optimizer != "sgd":

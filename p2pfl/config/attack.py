@@ -4,8 +4,7 @@ from typing import Any
 
 from pydantic import Field, NonNegativeInt, ValidationInfo, field_validator
 
-from p2pfl.config.section import Section, anchored, suggest
-from p2pfl.usercode import is_reference
+from p2pfl.config.section import Section, built_in_or_own
 
 ATTACKS = ("none", "label-flip", "sign-flip", "noise", "scaling", "little-is-enough", "backdoor")
 
@@ -33,13 +32,8 @@ class Attack(Section):
     @field_validator("name")
     @classmethod
     def _known(cls, name: Any, info: ValidationInfo) -> Any:
-        if is_reference(name):
-            return anchored(name, info)
-        if isinstance(name, str):
-            plain = "-".join(name.lower().replace("_", " ").split()).removesuffix("ping").removeprefix("a-")
-            if plain not in ATTACKS:
-                raise ValueError(f"unknown attack {name!r}; {suggest(name, ATTACKS)}")
-            return plain
-        if not hasattr(name, "forge"):
-            raise ValueError(f"{name!r} is not an attack's name or a subclass of Misbehaviour")
-        return name
+        return built_in_or_own(name, info, "attack", ATTACKS, _plain, hasattr(name, "forge"))
+
+
+def _plain(name: str) -> str:
+    return "-".join(name.lower().replace("_", " ").split()).removesuffix("ping").removeprefix("a-")

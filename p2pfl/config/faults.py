@@ -5,8 +5,7 @@ from typing import Any, Literal, Self, get_args
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
-from p2pfl.config.section import Section, anchored, suggest
-from p2pfl.usercode import is_reference
+from p2pfl.config.section import Section, anchored, built_in_or_own
 
 KINDS = ("crash", "leave", "restart", "join", "partition", "heal", "straggle", "loss", "churn", "trace")
 Phase = Literal["start", "trained", "sending", "combined", "proposing", "committed"]
@@ -52,13 +51,7 @@ class Fault(Section):
     @field_validator("kind")
     @classmethod
     def _recognise_kind(cls, kind: Any, info: ValidationInfo) -> Any:
-        if is_reference(kind):
-            return anchored(kind, info)
-        if callable(kind):
-            return kind
-        if str(kind).lower() not in KINDS:
-            raise ValueError(f"unknown kind {kind!r}; {suggest(kind, KINDS)}")
-        return kind.lower()
+        return built_in_or_own(kind, info, "kind", KINDS, str.lower, callable(kind))
 
     @field_validator("nodes", mode="before")
     @classmethod

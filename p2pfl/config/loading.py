@@ -96,7 +96,7 @@ def plain(value: Any) -> Any:
     return value if isinstance(value, str | int | float) else PYTHON_OBJECT
 
 
-def explain(error: ValidationError) -> str:
+def explain(error: ValidationError, *table: str) -> str:
     """The first mistake. Of the forms that a key accepts, the one that the value came closest to."""
     errors = error.errors()
     keys = [[str(part) for part in each["loc"] if _is_key(part)] for each in errors]
@@ -111,7 +111,8 @@ def explain(error: ValidationError) -> str:
         problem = f"should be a table of settings, not {first['input']!r:.60}"
     else:
         problem = f"{first['msg'].removeprefix('Input ')}, not {first['input']!r:.60}"
-    return f"{'.'.join(key)}: {problem}" if key else problem
+    where = ".".join([*table, *key])
+    return f"{where}: {problem}" if where else problem
 
 
 def _is_key(part: str | int) -> bool:

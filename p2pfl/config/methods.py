@@ -54,7 +54,7 @@ _CLASHES = {
 def check_methods(experiment: "Experiment", varying: bool = False) -> None:
     """Raises ValueError with the reason. That a user's own graph is `varying` shows once it is built."""
     protocol, privacy = experiment.protocol.name, experiment.privacy
-    algorithm = getattr(experiment.algorithm.name, "name", experiment.algorithm.name)
+    algorithm = experiment.algorithm.family
     varying = varying or experiment.topology.name in SCHEDULES
     level = privacy.dp and privacy.dp.level
     used = {

@@ -13,8 +13,7 @@ from pydantic import (
     model_validator,
 )
 
-from p2pfl.config.section import Section, anchored, suggest
-from p2pfl.usercode import is_reference
+from p2pfl.config.section import Section, anchored, built_in_or_own
 
 BUILT_IN = ("linear", "mlp", "cnn", "kmeans", "mocha", "logistic", "secureboost", "transfer")
 VERTICAL = ("linear", "logistic", "secureboost", "kmeans", "transfer")
@@ -74,13 +73,7 @@ class Model(Section):
     @field_validator("name")
     @classmethod
     def _names_a_model(cls, name: Any, info: ValidationInfo) -> Any:
-        if is_reference(name):
-            return anchored(name, info)
-        if isinstance(name, str) and (plain := name.lower().replace("-", "")) in BUILT_IN:
-            return plain
-        if callable(name):
-            return name
-        raise ValueError(f"unknown model {name!r}; {suggest(name, (*BUILT_IN, 'code.py:function'))}")
+        return built_in_or_own(name, info, "model", BUILT_IN, _plain, callable(name))
 
     def check(self, protocol: str, task: str | None) -> None:
         """Raises ValueError if this model cannot run under that protocol, or do that task."""
@@ -97,3 +90,7 @@ class Model(Section):
             raise ValueError('mocha needs protocol.name = "aggregator", which relates all the nodes\' models')
         if self.name == "kmeans" and protocol in ("async", "push-sum"):
             raise ValueError(f"kmeans cannot run under {protocol}; choose gossip, aggregator or vertical")
+
+
+def _plain(name: str) -> str:
+    return name.lower().replace("-", "")

@@ -91,7 +91,7 @@ class Privacy(Section):
             return f'under {protocol.name}: {why}; leave it out, or choose "gossip" or "aggregator"'
         if experiment.model.name == "mocha":
             return "with mocha, whose aggregator needs each node's own model"
-        if _algorithm(experiment) == "median":
+        if experiment.algorithm.family == "median":
             return "with median, which needs each node's update, where masks give only their sum"
         if protocol.minority:
             return "with protocol.minority: two lineages could each open a sum of the same updates"
@@ -106,7 +106,7 @@ class Privacy(Section):
 
 
 def _against_noise(dp: Dp, experiment: "Experiment") -> str | None:
-    train, name = experiment.train, _algorithm(experiment)
+    train, name = experiment.train, experiment.algorithm.family
     if experiment.protocol.name == "vertical" or experiment.model.name in ("kmeans", "mocha"):
         return "here: it is for neural networks that nodes train on rows of their own"
     if train.patience:
@@ -125,7 +125,3 @@ def _against_noise(dp: Dp, experiment: "Experiment") -> str | None:
             "with an adaptive clip under push-sum, which only adds models up; give privacy.dp.clip a number"
         )
     return None
-
-
-def _algorithm(experiment: "Experiment") -> Any:
-    return getattr(experiment.algorithm.name, "name", experiment.algorithm.name)

@@ -2,11 +2,13 @@
 
 import difflib
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, get_args
 
 from pydantic import BaseModel, ConfigDict, ValidationInfo, model_validator
+
+from p2pfl.usercode import is_reference
 
 
 class Section(BaseModel):
@@ -51,3 +53,16 @@ def anchored(path: str | Path, info: ValidationInfo) -> str:
     """A path, glob or `code.py:name` made absolute, starting from the experiment file's folder."""
     folder = (info.context or {}).get("folder") or Path.cwd()
     return str(folder / os.path.expanduser(path))
+
+
+def built_in_or_own(
+    name: Any, info: ValidationInfo, what: str, known: Iterable[str], spelled: Callable[[str], str], own: bool
+) -> Any:
+    """A built-in name in its one spelling, a `code.py:name`, or the user's `own` object."""
+    if is_reference(name):
+        return anchored(name, info)
+    if own:
+        return name
+    if isinstance(name, str) and spelled(name) in known:
+        return spelled(name)
+    raise ValueError(f"unknown {what} {name!r}; {suggest(name, (*known, 'code.py:name'))}")

@@ -1,7 +1,7 @@
 """Carries an experiment's files to a worker that does not share this machine's disks."""
 
 import glob
-from collections.abc import Callable
+from collections.abc import Callable, Container, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -26,8 +26,14 @@ def needs(experiment: Experiment) -> dict[str, list[Path]]:
     return found
 
 
-def moved(experiment: Experiment, settings: set[str], root: Path) -> Experiment:
-    """The experiment as it reads once the files of `settings` lie under `root`, by their whole paths."""
+def moved(
+    experiment: Experiment, settings: Container[str], files: Iterable[tuple[str, bytes]], root: Path
+) -> Experiment:
+    """Lays the files under `root` by their whole paths, and points these `settings` there."""
+    for path, content in files:
+        copy = Path(f"{root}{path}")
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        copy.write_bytes(content)
     return _with_paths(experiment, "", lambda value: f"{root}{value}" if value in settings else value)
 
 

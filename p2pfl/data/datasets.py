@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch.utils.data import IterableDataset, Subset, TensorDataset
 
+from p2pfl import streams
 from p2pfl.data.examples import (
     Array,
     Examples,
@@ -82,18 +83,14 @@ def joined_subsets(entries: list[Any]) -> Subset[Any] | None:
 @contextmanager
 def repeatable(seed: int) -> Iterator[None]:
     """Seeds the global generators that users' code draws from, and restores them afterwards."""
-    python, numpy, threads = random.getstate(), np.random.get_state(), torch.get_num_threads()  # noqa: NPY002
-    with torch.random.fork_rng(devices=[]):
-        random.seed(seed)
-        np.random.seed(seed)  # noqa: NPY002
-        torch.default_generator.manual_seed(seed)
+    threads, cpu = torch.get_num_threads(), torch.device("cpu")
+    with streams.globals_kept(cpu):
+        streams.seed_globals(seed, cpu)
         # Workers are forked later, and a fork hangs once torch has started its threads.
         torch.set_num_threads(1)
         try:
             yield
         finally:
-            random.setstate(python)
-            np.random.set_state(numpy)  # noqa: NPY002
             torch.set_num_threads(threads)
 
 

@@ -16,7 +16,7 @@ from p2pfl.data.examples import as_tensor, check_finite, each, tensors
 from p2pfl.data.rows import FederatedData
 from p2pfl.data.tables import Encoder, read_table
 from p2pfl.data.tables.schema import Plain
-from p2pfl.errors import BadInput
+from p2pfl.errors import BadInput, check_format
 
 FILE = "encoder.json"
 FORMAT = 1
@@ -51,10 +51,7 @@ class Preparation(Plain):
         path = folder / FILE
         try:
             stored = json.loads(path.read_bytes())
-            if stored["format"] > FORMAT:
-                raise BadInput(
-                    f"{path} has format {stored['format']}, from a later p2pfl; upgrade to read it"
-                )
+            check_format(path, stored["format"], FORMAT)
             return cls.model_validate(stored)
         except BadInput:
             raise

@@ -9,6 +9,7 @@ from pydantic import ValidationError
 
 from p2pfl import usercode
 from p2pfl.config.faults import KINDS, Fault
+from p2pfl.config.loading import explain
 from p2pfl.errors import BadInput
 
 
@@ -32,10 +33,7 @@ def _ordinary(item: Any, index: int) -> Fault:
     try:
         fault = Fault.model_validate(item)
     except ValidationError as error:
-        problem = error.errors()[0]
-        where = "".join(f"{key}: " for key in problem["loc"][:1])
-        reason = problem["msg"].removeprefix("Value error, ")
-        raise BadInput(f"fault {index} from the function: {where}{reason}") from error
+        raise BadInput(f"fault {index} from the function: {explain(error)}") from error
     if fault.kind not in KINDS:
         raise BadInput(f"fault {index} from the function must be of a built-in kind")
     return fault

@@ -1,7 +1,6 @@
 """The plan of a k-means or MOCHA run."""
 
 import functools
-import zlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -17,11 +16,12 @@ from p2pfl.horizontal.mocha import Mocha
 from p2pfl.horizontal.shards import blocks
 from p2pfl.learning.jobs import Train
 from p2pfl.learning.turn import Compute
-from p2pfl.report import outcome
-from p2pfl.report.folder import FORMAT, replacing
+from p2pfl.report.folder import write_model
 from p2pfl.report.table import Row
+from p2pfl.runtime import outcome
 from p2pfl.runtime.dealing import deal
 from p2pfl.runtime.plan import Plan
+from p2pfl.runtime.storage import checksum
 from p2pfl.runtime.supervisor import Ending
 
 
@@ -54,7 +54,7 @@ class HorizontalPlan(Plan):
         train = self.data.train
         parts = [np.array(sorted(self.graph.edges)), np.array(self.rows), *train.shards]
         parts += next(blocks(train.rows, np.arange(len(train.rows))))
-        return functools.reduce(lambda crc, part: zlib.crc32(part.tobytes(), crc), parts, 0)
+        return checksum(part.tobytes() for part in parts)
 
     @property
     def model_bytes(self) -> int:
@@ -65,8 +65,7 @@ class HorizontalPlan(Plan):
         metrics = {node: ending.metrics for node, ending in sorted(endings.items()) if ending.metrics}
         tensors, scores = self.model.outcome(final.model, metrics)
         tensors = {name: np.ascontiguousarray(tensor) for name, tensor in tensors.items()}
-        with replacing(folder / "model.safetensors") as file:
-            file.write(safetensors.numpy.save(tensors, {"p2pfl_format": str(FORMAT)}))
+        write_model(folder / "model.safetensors", safetensors.numpy.save, tensors)
         return tensors, figures | scores
 
     def restore(self, folder: Path) -> dict[str, Array]:

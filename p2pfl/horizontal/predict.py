@@ -13,7 +13,7 @@ from p2pfl.data.preparation import Preparation
 from p2pfl.errors import BadInput
 from p2pfl.horizontal.mocha import classes
 from p2pfl.horizontal.shards import flat
-from p2pfl.predict import Predictions
+from p2pfl.predict import Predictions, ids_of
 
 
 def predict(folder: Path, inputs: Sequence[Any], probabilities: bool, node: int | None) -> Predictions:
@@ -24,8 +24,7 @@ def predict(folder: Path, inputs: Sequence[Any], probabilities: bool, node: int 
         model = safetensors.numpy.load_file(path)
     batches = [preparation.read(source) for source in inputs]
     x = np.concatenate([flat(rows) for rows, _ in batches])
-    names = {name for _, own in batches for name in own}
-    ids = {name: [id for rows, own in batches for id in own.get(name, [""] * len(rows))] for name in names}
+    ids = ids_of(batches)
     if "centroids" in model:
         return Predictions.of_values(ids, squared_distances(x, model["centroids"]).argmin(axis=1))
     if node is None or not 0 <= node < len(model["weights"]):

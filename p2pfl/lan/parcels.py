@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from p2pfl.config import shipping
 from p2pfl.config.experiment import Experiment
 from p2pfl.data.batches import NestedRows
 from p2pfl.data.examples import each
@@ -13,7 +14,6 @@ from p2pfl.data.rows import FederatedData, Rows, Split, TensorRows
 from p2pfl.data.tables import Encoder
 from p2pfl.errors import BadInput
 from p2pfl.lan.site import spread
-from p2pfl.sweep import shipping
 from p2pfl.usercode import is_reference
 
 MAX_PACKED_BYTES = 2**30
@@ -36,11 +36,7 @@ def packed(experiment: Experiment, with_rows: bool) -> tuple[list[str], dict[str
 
 
 def unpacked(settings: dict[str, Any], named: list[str], files: dict[str, bytes], folder: Path) -> Experiment:
-    for path, content in files.items():
-        copy = Path(f"{folder}{path}")
-        copy.parent.mkdir(parents=True, exist_ok=True)
-        copy.write_bytes(content)
-    return shipping.moved(Experiment.model_validate(_with_lists(settings)), set(named), folder)
+    return shipping.moved(Experiment.model_validate(_with_lists(settings)), named, files.items(), folder)
 
 
 def blank_of(plan: Any, node: int) -> dict[str, Any]:

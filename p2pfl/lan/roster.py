@@ -109,11 +109,14 @@ class Key(Section):
         return z85.encode(bytes.fromhex(self.secret))
 
     @property
+    def signer(self) -> Ed25519PrivateKey:
+        return Ed25519PrivateKey.from_private_bytes(bytes.fromhex(self.signing_secret))
+
+    @property
     def public(self) -> dict[str, str]:
-        signer = Ed25519PrivateKey.from_private_bytes(bytes.fromhex(self.signing_secret))
         return {
             "key": z85.decode(zmq.curve_public(self.curve)).hex(),
-            "signing_key": signer.public_key().public_bytes_raw().hex(),
+            "signing_key": self.signer.public_key().public_bytes_raw().hex(),
         }
 
     def member(self, address: str) -> Member:

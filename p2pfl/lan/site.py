@@ -9,7 +9,6 @@ from typing import Any
 
 import networkx as nx
 import numpy as np
-from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from gossip.learner import Array
 from gossip.secure.identity import Identity
@@ -225,11 +224,8 @@ class _Site:
             plan.course.initial = plan.course.initial | {"model": found[0]}
 
     def _identity(self) -> Identity:
-        signer = Ed25519PrivateKey.from_private_bytes(bytes.fromhex(self._key.signing_secret))
-        roster = self._lobby.roster  # it may grow while the run lasts
-        return Identity(
-            self._lobby.run.to_bytes(8), signer, lambda node: bytes.fromhex(roster[node].signing_key)
-        )
+        run, roster = self._lobby.run.to_bytes(8), self._lobby.roster  # the roster may grow meanwhile
+        return Identity(run, self._key.signer, lambda node: bytes.fromhex(roster[node].signing_key))
 
     def _called(self, node: int) -> str:
         return self._lobby.roster[node].name

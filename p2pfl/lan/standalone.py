@@ -2,7 +2,6 @@
 
 import contextlib
 import glob
-import shutil
 import sys
 import time
 from pathlib import Path
@@ -11,20 +10,22 @@ from typing import Any
 from gossip.scheduler import SECOND
 from p2pfl.config.data import BUILT_IN
 from p2pfl.config.experiment import Experiment
-from p2pfl.errors import BadInput, RunFailed
+from p2pfl.errors import BadInput
 from p2pfl.lan import site
 from p2pfl.lan.lobby import Lobby
 from p2pfl.lan.member import MemberNode, states_in
 from p2pfl.lan.roster import Key, Member, interface, split_address
 from p2pfl.report import folder as run_folder
-from p2pfl.report import page, table
+from p2pfl.report import table
 from p2pfl.report.progress import Progress
 from p2pfl.report.records import Records
 from p2pfl.report.run import Run
+from p2pfl.report.table import Row
 from p2pfl.runtime import storage
 from p2pfl.runtime.machines import allow_many_sockets
 from p2pfl.runtime.plan import Plan
 from p2pfl.runtime.process import GOODBYE_LINGER_MS, clock
+from p2pfl.runtime.summary import summarised
 from p2pfl.runtime.supervisor import INCARNATIONS_PER_LIFE, Birth
 from p2pfl.runtime.transport import Transport
 
@@ -140,25 +141,12 @@ def _birth(
 def _carry_out(
     plan: Plan, member: MemberNode, lobby: Lobby, folder: Path, records: Records, began: float
 ) -> Run:
-    def write_summary(status: str, figures: dict[str, Any]) -> None:
-        summary = {
-            "format": run_folder.FORMAT,
-            "status": status,
-            "rounds": member.rounds,
-            "nodes": len(lobby.roster),
-            "node": member.id,
-            "names": [each.name for each in lobby.roster],
-            **figures,
-            "bytes_sent": member.bytes_sent,
-            "seconds": round(time.monotonic() - began, 3),
-            "trainer": plan.engine.trainer,
-        }
-        plan.protection.amend(summary, folder)
-        run_folder.write_json(folder / "summary.json", summary)
-        page.write(folder)
+    def progress() -> Row:
+        names = [each.name for each in lobby.roster]
+        own = {"node": member.id, "names": names, "bytes_sent": member.bytes_sent}
+        return {"rounds": member.rounds, "nodes": len(names)} | own
 
-    (folder / "summary.json").unlink(missing_ok=True)
-    try:
+    def work() -> tuple[Any, Row]:
         endings = member.serve()
         lobby.transport.close(GOODBYE_LINGER_MS)
         # Of a node that was added, the others know no count that they could write down.
@@ -168,16 +156,10 @@ def _carry_out(
             rows if node < founders or node == member.id else unknown for node, rows in enumerate(plan.rows)
         ]
         model, figures = plan.conclude(folder, endings, records.last_evaluated)
-    except (BadInput, RunFailed, KeyboardInterrupt) as error:
-        write_summary("failed", {"error": str(error) or "interrupted"})
-        error.add_note(f"what was done is saved in {folder}")
-        raise
-    figures["notes"].append("The scores and the traffic are this node's own.")
-    write_summary("finished", figures)
-    shutil.rmtree(folder / "checkpoints")
-    run = Run(folder)
-    run.model = model
-    return run
+        figures["notes"].append("The scores and the traffic are this node's own.")
+        return model, figures
+
+    return summarised(plan, folder, began, work, progress)
 
 
 def _say(text: str) -> None:

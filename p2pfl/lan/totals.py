@@ -79,8 +79,7 @@ class _Guest:
 
     def tick(self) -> None:
         self._scheduler.now = clock()
-        while (due := self._scheduler.next_time) is not None and due <= self._scheduler.now:
-            self._scheduler.step()
+        self._scheduler.catch_up()
 
     def receive(self, message: Message) -> None:
         self._actor.receive(message)

@@ -13,12 +13,12 @@ import torch
 from torch import nn
 
 from gossip.learner import Array
-from p2pfl import capacity
+from p2pfl import capacity, streams
 from p2pfl.config.model import Model
 from p2pfl.config.train import Train as Settings
 from p2pfl.data.rows import FederatedData
 from p2pfl.errors import BadInput
-from p2pfl.learning import descent, models, streams
+from p2pfl.learning import descent, models
 from p2pfl.learning.batched.planner import MAX_WIDTH
 from p2pfl.learning.crew import Crew, Order
 from p2pfl.learning.effects import Effect

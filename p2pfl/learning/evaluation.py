@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
-from p2pfl import usercode
+from p2pfl import streams, usercode
 from p2pfl.errors import RunFailed
-from p2pfl.learning import models, streams
+from p2pfl.learning import models
 from p2pfl.learning.batched import matmul
 from p2pfl.learning.jobs import Evaluate
 from p2pfl.learning.objective import predict

@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from p2pfl import usercode
+from p2pfl import streams, usercode
 from p2pfl.config.model import BUILT_IN, Model
 from p2pfl.config.train import Train
 from p2pfl.data.rows import FederatedData, Index, Rows
 from p2pfl.errors import BadInput
-from p2pfl.learning import jobs, models, streams
+from p2pfl.learning import jobs, models
 from p2pfl.learning.layout import Layout
 from p2pfl.learning.objective import Objective, kind_of, predict, without_broadcasting
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from p2pfl.learning import streams
+from p2pfl import streams
 from p2pfl.learning.descent import Batch, Slopes
 from p2pfl.learning.objective import predict
 from p2pfl.learning.problem import Problem

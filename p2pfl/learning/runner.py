@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from gossip.learner import Array
-from p2pfl.learning import streams
+from p2pfl import streams
 from p2pfl.learning.evaluation import Evaluator
 from p2pfl.learning.jobs import Evaluate, Mix, Train
 from p2pfl.learning.problem import Problem

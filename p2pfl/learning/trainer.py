@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from gossip.learner import Array
-from p2pfl import usercode
+from p2pfl import streams, usercode
 from p2pfl.errors import RunFailed
-from p2pfl.learning import descent, streams
+from p2pfl.learning import descent
 from p2pfl.learning.batched.planner import Planner
 from p2pfl.learning.descent import Batch, Cohort
 from p2pfl.learning.jobs import Train

@@ -5,9 +5,10 @@ import math
 import torch
 from torch import Tensor
 
+from p2pfl import streams
 from p2pfl.data.examples import each
 from p2pfl.data.rows import Index
-from p2pfl.learning import jobs, streams
+from p2pfl.learning import jobs
 from p2pfl.learning.descent import Batch, Slopes
 from p2pfl.learning.problem import Problem
 from p2pfl.learning.reference import Reference

@@ -6,7 +6,7 @@ import itertools
 import json
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
@@ -14,7 +14,7 @@ import tomli_w
 
 from p2pfl.config.experiment import Experiment
 from p2pfl.config.loading import plain, read_toml
-from p2pfl.errors import BadInput
+from p2pfl.errors import BadInput, check_format
 
 FORMAT = 1
 # These change how a run waits or is carried out, and not what it computes.
@@ -26,12 +26,26 @@ MAY_CHANGE = {
 
 def fresh_path(name: str) -> Path:
     stem = f"runs/{name}-{time.strftime('%Y%m%d-%H%M%S')}"
-    paths = (Path(f"{stem}-{count}" if count > 1 else stem) for count in itertools.count(1))
-    for path in paths:
-        with contextlib.suppress(FileExistsError):
-            path.mkdir(parents=True)
-            break
-    return path
+    while True:
+        with contextlib.suppress(FileExistsError):  # another run has taken it this instant
+            (path := unused(stem)).mkdir(parents=True)
+            return path
+
+
+def unused(stem: str, suffix: str = "") -> Path:
+    """The first of name, name-2, name-3 and so on that does not exist."""
+    names = (f"{stem}-{copy}{suffix}" if copy > 1 else stem + suffix for copy in itertools.count(1))
+    return Path(next(itertools.filterfalse(os.path.lexists, names)))
+
+
+def is_finished(out: Path | str, experiment: Experiment, resume: bool) -> bool:
+    """Whether `--resume` has nothing left to do. A string is the name from which to make a new folder."""
+    if isinstance(out, Path):
+        check(out, experiment, resume)
+        return (read_summary(out) or {}).get("status") == "finished"
+    if resume:
+        raise BadInput("to resume a run, name its folder with --out")
+    return False
 
 
 def check(folder: Path, experiment: Experiment, resume: bool) -> None:
@@ -95,6 +109,12 @@ def write_json(path: Path, value: Any) -> None:
         file.write(json.dumps(value, indent=2).encode() + b"\n")
 
 
+def write_model(path: Path, save: Callable[..., bytes], tensors: dict[str, Any]) -> None:
+    """`save` is safetensors' own, for torch or for numpy."""
+    with replacing(path) as file:
+        file.write(save(tensors, {"p2pfl_format": str(FORMAT)}))
+
+
 def read_summary(folder: Path) -> dict[str, Any] | None:
     """None if the run has not ended."""
     path = folder / "summary.json"
@@ -104,8 +124,7 @@ def read_summary(folder: Path) -> dict[str, Any] | None:
         return None
     except ValueError as error:
         raise BadInput(f"{path} is damaged: {error}") from None
-    if summary["format"] > FORMAT:
-        raise BadInput(f"{folder} has format {summary['format']}, from a later p2pfl; upgrade to read it")
+    check_format(folder, summary["format"], FORMAT)
     return summary
 
 

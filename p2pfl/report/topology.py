@@ -1,6 +1,5 @@
 """Describes and draws a graph: the body of `p2pfl topology`."""
 
-import itertools
 import re
 from pathlib import Path
 from typing import Any
@@ -9,9 +8,11 @@ import networkx as nx
 import numpy as np
 from pydantic import ValidationError
 
+from p2pfl.config.loading import explain
 from p2pfl.config.topology import Topology
 from p2pfl.errors import BadInput
 from p2pfl.graphs import build_graph, given_graph
+from p2pfl.report.folder import unused
 from p2pfl.report.network import first_round
 from topologies import family_named
 from topologies.layout import positions
@@ -35,9 +36,7 @@ def show(spec: str, nodes: int | None, overrides: dict[str, Any], seed: int, out
     try:
         settings = Topology.model_validate(values)
     except ValidationError as error:
-        problem = error.errors()[0]
-        setting = ".".join(["topology", *map(str, problem["loc"])])
-        raise BadInput(f"{setting}: {problem['msg'].removeprefix('Value error, ')}") from error
+        raise BadInput(explain(error, "topology")) from error
     show_settings(settings, nodes, seed, out, name=Path(spec).name if family_named(values["name"]) else None)
 
 
@@ -53,9 +52,7 @@ def show_settings(
     print(describe(graph), flush=True)
     if out is None:
         name = name or (Path(settings.name).stem if isinstance(settings.name, str) else "topology")
-        stem = re.sub(r"[^\w.]+", "-", name).strip("-.")
-        names = (Path(f"{stem}-{copy}.svg" if copy > 1 else f"{stem}.svg") for copy in itertools.count(1))
-        out = next(path for path in names if not path.exists())
+        out = unused(re.sub(r"[^\w.]+", "-", name).strip("-."), ".svg")
     draw(graph, out)
     print(f"{'drawing':<14}{out}")
 

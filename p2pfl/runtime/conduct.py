@@ -1,9 +1,9 @@
 """A run from start to end, under either driver."""
 
 import contextlib
-import shutil
+import gc
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,6 @@ from gossip.scheduler import SECOND
 from p2pfl.config.experiment import Experiment
 from p2pfl.errors import BadInput, RunFailed
 from p2pfl.report import folder as run_folder
-from p2pfl.report import page
 from p2pfl.report.progress import Progress
 from p2pfl.report.records import Records
 from p2pfl.report.run import Run
@@ -23,8 +22,23 @@ from p2pfl.runtime.launcher import Launcher
 from p2pfl.runtime.machines import Machines, ThisMachine
 from p2pfl.runtime.plan import Plan, planned
 from p2pfl.runtime.simulator import Simulation
+from p2pfl.runtime.summary import summarised
 
 
+@contextlib.contextmanager
+def _collected_afterwards() -> Iterator[None]:
+    """Nodes hold the run's data in cycles. Freezing what came before lets one quick pass free them."""
+    thresholds = gc.get_threshold()
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.collect()
+        gc.unfreeze()
+        gc.set_threshold(*thresholds)
+
+
+@_collected_afterwards()
 def conduct(
     experiment: Experiment,
     real: bool,
@@ -40,8 +54,11 @@ def conduct(
         experiment.check_real()
     machines = machines or (ThisMachine() if real else None)
     with machines.planned(experiment) if machines else planned(experiment, experiment.train.workers) as plan:
-        if machines is None or isinstance(machines, ThisMachine):
-            footprint.check(plan, machines is not None)
+        if machines is None:
+            footprint.check(plan, real=False)
+            # Nodes make few cycles, and a pass over all of their state after every few hundred messages
+            # would make a round's cost grow with the square of their number.
+            gc.set_threshold(max(gc.get_threshold()[0], 200 * plan.size))
         folder = out if isinstance(out, Path) else run_folder.fresh_path(out)
         with (
             run_folder.claimed(folder, plan.experiment, resume),
@@ -61,43 +78,29 @@ def conduct(
 def _carry_out(
     plan: Plan, machines: Machines | None, folder: Path, records: Records, resume: bool, began: float
 ) -> Run:
-    real = machines is not None
     checkpoints = Checkpoints(folder)
     # A round that is lost has been charged to the privacy budget all the same.
-    save_every = 0 if real or plan.experiment.privacy.dp else plan.experiment.protocol.checkpoint_every
+    save_every = 0 if machines or plan.experiment.privacy.dp else plan.experiment.protocol.checkpoint_every
     journal = Journal(plan, records, checkpoints, save_every)
     if resume:
         plan.resume()
         journal.resume()
-        (folder / "summary.json").unlink(missing_ok=True)
 
-    def write_summary(status: str, figures: dict[str, Any]) -> None:
-        summary = {"format": run_folder.FORMAT, "status": status, "rounds": journal.round, "nodes": plan.size}
-        summary |= figures | {
-            "bytes_sent": sum(journal.bytes_sent),
-            "seconds": round(time.monotonic() - began, 3),
-        }
-        if not real:
-            summary["virtual_seconds"] = journal.time / SECOND
-        plan.protection.amend(summary, folder)
-        run_folder.write_json(folder / "summary.json", summary | {"trainer": plan.engine.trainer})
-        page.write(folder)
+    def work() -> tuple[Any, Row]:
+        try:
+            if machines:
+                endings = Launcher(plan, journal, checkpoints, folder, machines).run().endings
+            else:
+                endings = Simulation(plan, journal).run().endings
+            journal.finish()
+            module, figures = plan.conclude(folder, endings, records.last_evaluated)
+        except (BadInput, RunFailed, KeyboardInterrupt):
+            journal.save()
+            raise
+        return module, figures | (machines.scores(endings) if machines else {})
 
-    try:
-        driver = (
-            Launcher(plan, journal, checkpoints, folder, machines) if machines else Simulation(plan, journal)
-        )
-        endings = driver.run().endings
-        journal.finish()
-        module, figures = plan.conclude(folder, endings, records.last_evaluated)
-        figures |= machines.scores(endings) if machines else {}
-    except (BadInput, RunFailed, KeyboardInterrupt) as error:
-        journal.save()
-        write_summary("failed", {"error": str(error) or "interrupted"})
-        error.add_note(f"what was done is saved in {folder}")
-        raise
-    write_summary("finished", figures)
-    shutil.rmtree(checkpoints.folder)
-    run = Run(folder)
-    run.model = module
-    return run
+    def progress() -> Row:
+        row = {"rounds": journal.round, "nodes": plan.size, "bytes_sent": sum(journal.bytes_sent)}
+        return row if machines else row | {"virtual_seconds": journal.time / SECOND}
+
+    return summarised(plan, folder, began, work, progress)

@@ -22,7 +22,7 @@ def check(plan: Plan, real: bool) -> None:
 def estimate(plan: Plan, real: bool) -> int:
     """Bytes besides the data, which is loaded by now. It errs low, so as to refuse no run that would fit."""
     experiment = plan.experiment
-    train, protocol, algorithm = experiment.train, experiment.protocol.name, experiment.algorithm.name
+    train, protocol, algorithm = experiment.train, experiment.protocol.name, experiment.algorithm.family
     if protocol == "vertical":
         return 0
     moments = (2 if train.optimizer != "sgd" else bool(train.momentum)) * train.keep_optimizer
@@ -44,5 +44,5 @@ def _vectors_on_a_link(plan: Plan) -> int:
     experiment = plan.experiment
     if experiment.protocol.name == "push-sum":
         return 4  # running totals in double precision, the last round's and this one's
-    tracking = experiment.algorithm.name == "gradienttracking"
+    tracking = experiment.algorithm.family == "gradienttracking"
     return 2 * (experiment.privacy.secure or experiment.compression.on or tracking)

@@ -17,6 +17,7 @@ from p2pfl.config.experiment import Experiment
 from p2pfl.errors import BadInput
 from p2pfl.report.folder import write_json
 from p2pfl.report.table import Row
+from p2pfl.runtime import footprint
 from p2pfl.runtime.line import Line
 from p2pfl.runtime.node import failure
 from p2pfl.runtime.plan import Plan, planned
@@ -126,6 +127,7 @@ class ThisMachine:
                     f"launch starts at most {MAX_NODES} processes on one machine; "
                     f"simulate {plan.size} nodes instead"
                 )
+            footprint.check(plan, real=True)
             stack.enter_context(ready_to_fork(plan))
             ports = [stack.enter_context(reserve_port("127.0.0.1")) for _ in range(plan.size)]
             self._plan = plan

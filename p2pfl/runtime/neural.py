@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import zlib
 from collections.abc import Container, Iterator
 from pathlib import Path
 
@@ -18,10 +17,11 @@ from p2pfl.learning.course import Course
 from p2pfl.learning.engine import Engine
 from p2pfl.learning.learner import NodeLearner
 from p2pfl.learning.turn import Compute
-from p2pfl.report import outcome
 from p2pfl.report.table import Row
+from p2pfl.runtime import outcome
 from p2pfl.runtime.dealing import deal
 from p2pfl.runtime.plan import Plan
+from p2pfl.runtime.storage import checksum
 from p2pfl.runtime.supervisor import Ending
 from p2pfl.runtime.variants import gossip_variant
 
@@ -56,7 +56,7 @@ class NeuralPlan(Plan):
         parts = [layout, np.array(sorted(self.graph.edges)), np.array(self.rows), *train.shards]
         if labels is not None:
             parts.append(labels.double().numpy())
-        return functools.reduce(lambda crc, part: zlib.crc32(part.tobytes(), crc), parts, 0)
+        return checksum(part.tobytes() for part in parts)
 
     @property
     def model_bytes(self) -> int:

@@ -11,7 +11,7 @@ from gossip.closing import Mean, merge
 from p2pfl.data import preparation
 from p2pfl.data.rows import FederatedData
 from p2pfl.learning.jobs import Evaluate
-from p2pfl.report.folder import FORMAT, replacing, write_json
+from p2pfl.report.folder import write_json, write_model
 from p2pfl.report.records import spread
 from p2pfl.report.table import Row, Table
 from p2pfl.runtime.plan import Plan
@@ -119,5 +119,4 @@ def _save(path: Path, module: nn.Module) -> None:
         storage = tensor.untyped_storage().data_ptr()
         tensors[name] = (tensor.clone() if storage in storages else tensor).contiguous()
         storages.add(storage)
-    with replacing(path) as file:
-        file.write(safetensors.torch.save(tensors, {"p2pfl_format": str(FORMAT)}))
+    write_model(path, safetensors.torch.save, tensors)

@@ -10,9 +10,10 @@ import networkx as nx
 
 from gossip.actor import Actor, Timeouts
 from gossip.aggregator import Aggregator, AggregatorRules
-from gossip.averaging import Gossip, GossipRules
+from gossip.averaging import Gossip
 from gossip.closing import Deliver
 from gossip.driver import Start
+from gossip.neighbourhood import GossipRules
 from gossip.raft import ElectionRules
 from gossip.scheduler import SECOND
 from gossip.secure.aggregator import SecureAggregator

@@ -87,8 +87,7 @@ class ProcessNode(Node):
             for _ in self._wake_reader.recv(64):
                 done, future = self._results.popleft()
                 done(future.result())
-        while (due := scheduler.next_time) is not None and due <= scheduler.now:
-            scheduler.step()
+        scheduler.catch_up()
 
     def attend(self, ready: dict[Any, int]) -> None:
         """For whatever else was registered with the poller."""

@@ -1,6 +1,5 @@
 """The simulating driver: every node in this process, in virtual time."""
 
-import gc
 from collections.abc import Callable
 from typing import Any
 
@@ -34,10 +33,6 @@ class Simulation:
         self._last_sized: tuple[Any, str, int] = (None, "", 0)
 
     def run(self) -> Supervisor:
-        # Nodes make few cycles, and a pass over all of their state after every few hundred messages
-        # would make a round's cost grow with the square of their number.
-        thresholds = gc.get_threshold()
-        gc.set_threshold(max(thresholds[0], 200 * self.plan.size))
         try:
             self.supervisor.begin()
             while self.supervisor.running:
@@ -45,7 +40,6 @@ class Simulation:
         except Exception as error:
             raise failure(error, None) from error
         finally:
-            gc.set_threshold(*thresholds)
             for node in self.nodes.values():
                 node.actor.stop()
         return self.supervisor

@@ -6,12 +6,13 @@ A file is a msgpack map {"format", "sizes", "crc32"}, followed by the codec's fr
 import functools
 import itertools
 import zlib
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import msgpack
 
-from p2pfl.errors import BadInput
+from p2pfl.errors import BadInput, check_format
 from p2pfl.report.folder import replacing
 from p2pfl.runtime import codec
 
@@ -24,7 +25,7 @@ class Damaged(Exception):
 
 def write(path: Path, value: Any) -> None:
     frames = codec.frames_of(value)
-    header = {"format": FORMAT, "sizes": [len(frame) for frame in frames], "crc32": _checksum(frames)}
+    header = {"format": FORMAT, "sizes": [len(frame) for frame in frames], "crc32": checksum(frames)}
     with replacing(path) as file:
         file.writelines([msgpack.packb(header), *frames])
 
@@ -38,14 +39,15 @@ def read(path: Path) -> Any:
             content = memoryview(file.read())
         ends = list(itertools.accumulate(header["sizes"], initial=0))
         frames = [content[start:end] for start, end in itertools.pairwise(ends)]
-        if ends[-1] != len(content) or _checksum(frames) != header["crc32"]:
+        if ends[-1] != len(content) or checksum(frames) != header["crc32"]:
             raise ValueError("its checksum is wrong")
-        if header["format"] == FORMAT:
-            return codec.unpack(frames[0], frames[1:])
+        check_format(path, header["format"], FORMAT)
+        return codec.unpack(frames[0], frames[1:])
+    except BadInput:
+        raise
     except (OSError, ValueError, TypeError, LookupError, msgpack.UnpackException) as error:
         raise Damaged(f"{path.name} is damaged: {error}") from error
-    raise BadInput(f"{path} has format {header['format']}, from a later p2pfl; upgrade to read it")
 
 
-def _checksum(frames: list[Any]) -> int:
-    return functools.reduce(lambda crc, frame: zlib.crc32(frame, crc), frames, 0)
+def checksum(parts: Iterable[Any]) -> int:
+    return functools.reduce(lambda crc, part: zlib.crc32(part, crc), parts, 0)

@@ -161,11 +161,6 @@ class Supervisor:
             self.running.add(node)
         self._journal.enter(node, self._journal.saved_round(node) + 1)
 
-    def revive(self, node: int) -> None:
-        """Starts a node that is down, whatever the schedule says."""
-        self._returns.pop(node, None)
-        self._start(node, min(self.stage.round, self._plan.experiment.rounds), True)
-
     def _start(self, node: int, round: int, joining: bool) -> None:
         journal, exits = self._journal, self._exits.get(node)
         self._lives[node] += 1

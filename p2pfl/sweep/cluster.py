@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from p2pfl import usercode
+from p2pfl.config import shipping
 from p2pfl.errors import BadInput, RunFailed
 from p2pfl.report.folder import replacing
-from p2pfl.sweep import shipping, tasks
+from p2pfl.sweep import tasks
 from p2pfl.sweep.grid import Trial
 
 os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
@@ -93,11 +94,8 @@ def _work(
     """On a worker: runs the experiment, or with no name checks it. Returns the problem and the files."""
     with tempfile.TemporaryDirectory(prefix="p2pfl-") as scratch:
         root, folder = Path(scratch, "files"), Path(scratch, "run", name or "")
-        for path, content in stored.items():
-            copy = Path(f"{root}{path}")
-            copy.parent.mkdir(parents=True, exist_ok=True)
-            copy.write_bytes(ray.get(content))
-        experiment = shipping.moved(cloudpickle.loads(pickled), settings, root)
+        copies = ((path, ray.get(content)) for path, content in stored.items())
+        experiment = shipping.moved(cloudpickle.loads(pickled), settings, copies, root)
         problem = tasks.run(experiment, folder) if name else tasks.check(experiment)
         files = {
             str(file.relative_to(folder)): file.read_bytes() for file in folder.rglob("*") if file.is_file()

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from p2pfl.errors import BadInput
+from p2pfl.errors import BadInput, check_format
 from p2pfl.report import folder as run_folder
 from p2pfl.report import page, table
 from p2pfl.sweep.grid import Trial
@@ -20,13 +20,14 @@ def read_index(folder: Path) -> list[dict[str, Any]]:
     path = folder / INDEX
     try:
         index = json.loads(path.read_bytes())
-        if index["format"] <= FORMAT:
-            return index["runs"]
+        check_format(folder, index["format"], FORMAT)
+        return index["runs"]
+    except BadInput:
+        raise
     except (FileNotFoundError, NotADirectoryError):
         raise BadInput(f"{folder} is not a sweep's folder: it has no {INDEX}") from None
     except (ValueError, KeyError, TypeError) as error:
         raise BadInput(f"{path} is damaged: {error}") from None
-    raise BadInput(f"{folder} has format {index['format']}, from a later p2pfl; upgrade to read it")
 
 
 def pending(folder: Path, trials: list[Trial], resume: bool) -> list[int]:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from p2pfl.errors import BadInput
+from p2pfl.errors import BadInput, check_format
 from p2pfl.report.folder import write_json
 
 FORMAT = 1
@@ -24,11 +24,10 @@ def read_parts(folder: Path) -> dict[int, Part]:
     for path in folder.glob("parts/party-*.json"):
         try:
             part = json.loads(path.read_bytes())
-            later, parts[part["party"]] = part["format"] > FORMAT, part
+            format, parts[part["party"]] = int(part["format"]), part
         except (ValueError, LookupError, TypeError):
             raise BadInput(f"{path} is damaged; copy it again from the run") from None
-        if later:
-            raise BadInput(f"{path} has format {part['format']}, from a later p2pfl; upgrade to read it")
+        check_format(path, format, FORMAT)
     if not parts:
         raise BadInput(
             f"{folder} holds no part of a vertical model; name the folder of a finished vertical run"

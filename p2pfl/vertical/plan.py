@@ -1,7 +1,6 @@
 """The plan of a vertical run: a party for each file."""
 
 import functools
-import zlib
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +14,10 @@ from p2pfl.config.experiment import Experiment
 from p2pfl.data.tables import Schema
 from p2pfl.errors import BadInput, RunFailed
 from p2pfl.faults import Schedule
-from p2pfl.report.folder import FORMAT, replacing
+from p2pfl.report.folder import write_model
 from p2pfl.report.table import Row
 from p2pfl.runtime.plan import Plan
+from p2pfl.runtime.storage import checksum
 from p2pfl.runtime.supervisor import Ending
 from p2pfl.vertical.alignment import no_overlap
 from p2pfl.vertical.holding import Holding, read_holding, read_new
@@ -51,15 +51,11 @@ class VerticalPlan(Plan):
 
     @functools.cached_property
     def fingerprint(self) -> int:
-        crc = 0
+        parts = []
         for own in self.holdings.values():
-            for part in (
-                "\n".join(own.ids).encode(),
-                own.values.tobytes(),
-                b"" if own.y is None else own.y.tobytes(),
-            ):
-                crc = zlib.crc32(part, crc)
-        return crc
+            labels = b"" if own.y is None else own.y.tobytes()
+            parts += ["\n".join(own.ids).encode(), own.values.tobytes(), labels]
+        return checksum(parts)
 
     @property
     def model_bytes(self) -> int:
@@ -93,8 +89,7 @@ class VerticalPlan(Plan):
         parts, settings = read_parts(folder), self.experiment.model
         if settings.name == "kmeans":
             centroids = np.hstack([part["centroids"] for part in parts.values()])
-            with replacing(folder / "model.safetensors") as file:
-                file.write(safetensors.numpy.save({"centroids": centroids}, {"p2pfl_format": str(FORMAT)}))
+            write_model(folder / "model.safetensors", safetensors.numpy.save, {"centroids": centroids})
         elif settings.key_bits < 2048:
             notes.append(f"Keys of {settings.key_bits} bits can be broken; use them only for trials.")
         if figures.get("gradient_left", 0) > 1e-3:

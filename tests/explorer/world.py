@@ -183,7 +183,10 @@ class World(Simulation):
             self.nodes[target].actor.stop()
             self.supervisor.lost(self.scheduler.now, target, "chaos")
         elif action == "revive" and self.nodes.get(target) not in up:
-            self.supervisor.revive(target)
+            self.supervisor._returns.pop(target, None)
+            self.supervisor._start(
+                target, min(self.supervisor.stage.round, self.plan.experiment.rounds), True
+            )
         elif action == "kill":
             self.killed = True
         elif action == "freeze":

@@ -23,9 +23,8 @@ def test_the_matrix_is_what_nodes_compute_and_keeps_the_weighted_mean(rows, aliv
         for j in live[i]:
             expected[i, j] = edge_weight(rows[j], totals[i], totals[j])
             expected[i, i] -= expected[i, j]
-    matrix = mixing_matrix(graph, rows, alive).toarray()
+    matrix = mixing_matrix(live, rows).toarray()
     np.testing.assert_allclose(matrix, expected, atol=1e-12)
-    np.testing.assert_allclose(mixing_matrix(live, rows).toarray(), expected, atol=1e-12)
     np.testing.assert_allclose(rows @ matrix, rows, atol=1e-9)
     assert matrix.min() > -1e-12
 

@@ -1,10 +1,7 @@
 """The federated algorithms, by the names in their papers. Each is FedAvg with some parts replaced."""
 
-import copy
-
 from p2pfl import usercode
 from p2pfl.config.algorithm import Algorithm
-from p2pfl.errors import BadInput
 from p2pfl.learning.algorithms.diloco import DiLoCo
 from p2pfl.learning.algorithms.fedavg import FedAvg, FedSGD
 from p2pfl.learning.algorithms.feddyn import FedDyn
@@ -32,15 +29,6 @@ BUILT_IN: dict[str, type[FedAvg]] = {
 
 
 def build(settings: Algorithm) -> FedAvg:
-    chosen = usercode.resolve(settings.name)
-    if isinstance(chosen, str):
-        chosen = BUILT_IN.get(chosen)
-    try:
-        # A user's instance may serve several runs, so the settings go on a copy.
-        algorithm = chosen() if isinstance(chosen, type) else copy.copy(chosen)
-    except Exception as error:
-        raise BadInput(f"algorithm.name: {usercode.describe(error)}") from error
-    if not isinstance(algorithm, FedAvg):
-        raise BadInput(f"algorithm.name: {settings.name} must derive from {__name__}.FedAvg")
+    algorithm = usercode.instance("algorithm.name", settings.name, BUILT_IN, FedAvg, __name__)
     algorithm.settings = settings
     return algorithm

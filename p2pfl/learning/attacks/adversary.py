@@ -1,6 +1,5 @@
 """Puts an attack into a simulation: who attacks, their poisoned rows, and what is measured."""
 
-import copy
 import dataclasses
 import functools
 from typing import Any
@@ -38,7 +37,10 @@ class Adversary:
         self.settings, self.seed = experiment.attack, experiment.seed
         self.aggregated = experiment.protocol.name == "aggregator"
         self.sees_updates = self.settings.membership and not experiment.privacy.secure
-        self.attack = _build(experiment)
+        self.attack = usercode.instance(
+            "attack.name", self.settings.name, BUILT_IN, Misbehaviour, __package__
+        )
+        self.attack.settings = self.settings
         holders = [node for node, shard in enumerate(data.train.shards) if len(shard)]
         self.attackers = self._choose(holders)
         self._honest = [node for node in holders if node not in self.attackers]
@@ -177,16 +179,3 @@ class _Observed(NodeLearner):
             found = membership_auc(course.engine, course.whole(sent), shard, _ROWS_IN_A_ROUND)
             metrics |= {} if found is None else {"sent_membership_auc": found}
         return metrics
-
-
-def _build(experiment: Experiment) -> Misbehaviour:
-    chosen = usercode.resolve(experiment.attack.name)
-    chosen = BUILT_IN[chosen] if isinstance(chosen, str) else chosen
-    try:
-        attack = chosen() if isinstance(chosen, type) else copy.copy(chosen)
-    except Exception as error:
-        raise BadInput(f"attack.name: {usercode.describe(error)}") from error
-    if not isinstance(attack, Misbehaviour):
-        raise BadInput(f"attack.name: {experiment.attack.name} must derive from {__package__}.Misbehaviour")
-    attack.settings = experiment.attack
-    return attack

@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from gossip.learner import Array
+from p2pfl import streams
 from p2pfl.data.rows import Index, Rows
-from p2pfl.learning import streams
 from p2pfl.learning.engine import Engine
 from p2pfl.learning.objective import Objective, auc, predict
 from p2pfl.learning.problem import CPU

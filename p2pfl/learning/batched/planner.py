@@ -12,8 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from p2pfl import streams
 from p2pfl.data.rows import TensorRows
-from p2pfl.learning import effects, streams
+from p2pfl.learning import effects
 from p2pfl.learning.batched import pooled, rewrites, stacking
 from p2pfl.learning.batched.graph import Graph
 from p2pfl.learning.batched.program import Program

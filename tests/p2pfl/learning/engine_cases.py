@@ -12,7 +12,7 @@ from p2pfl.config.train import Train as Settings
 from p2pfl.data.rows import FederatedData, Split, TensorRows
 from p2pfl.learning.engine import Engine
 from p2pfl.learning.jobs import LocalRule, Train
-from p2pfl.learning.streams import row_order
+from p2pfl.streams import row_order
 
 SEED = 7
 BATCH = 8

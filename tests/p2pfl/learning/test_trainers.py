@@ -14,7 +14,7 @@ from torch.nn import functional as F
 
 from p2pfl.data.rows import Split
 from p2pfl.learning.jobs import LocalRule, Mix, Sharpness, Train
-from p2pfl.learning.streams import batch_sizes, row_order
+from p2pfl.streams import batch_sizes, row_order
 from tests.p2pfl.learning.engine_cases import (
     MODULES,
     SHARDS,

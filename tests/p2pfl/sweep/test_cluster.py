@@ -14,8 +14,8 @@ import numpy as np
 import pytest
 
 import p2pfl
+from p2pfl.config import shipping
 from p2pfl.config.loading import load
-from p2pfl.sweep import shipping
 from tests.support import shards
 
 CODE = """
@@ -103,5 +103,5 @@ def test_only_the_files_that_settings_name_are_sent(tmp_path):
     experiment = load(None, [("data", data), ("faults", [{"kind": "trace", "file": tmp_path / "trace.csv"}])])
     needs = shipping.needs(experiment)
     assert [file.name for files in needs.values() for file in files] == ["a.json", "trace.csv"]
-    moved = shipping.moved(experiment, set(needs), Path("/copy"))
+    moved = shipping.moved(experiment, set(needs), (), Path("/copy"))
     assert (moved.data.test, moved.faults[0].file) == ("/only/on/workers.npz", f"/copy{tmp_path}/trace.csv")
