@@ -255,6 +255,11 @@ class Actor:
         awaited = (missing for _, _, missing in self._collecting.values())
         return itertools.chain(self.members.neighbours, self.outbox.pending, *awaited)
 
+    def acquaintances(self) -> Iterable[int]:
+        """Every peer that this node may hold anything about."""
+        asked = (request.bodies for request in self.requests)
+        return itertools.chain(self.watched(), self.detector.heard, self.detector.verdicts, *asked)
+
     def check_for_stalls(self) -> None:
         for since, inbox, missing in self._collecting.values():
             if self.now - since > self.timeouts.stall:

@@ -21,8 +21,8 @@ NEWS_DELAY = 5 * MILLISECOND
 NEWS_INTERVAL = 100 * MILLISECOND
 
 
-class _Acquaintances(dict[int, int]):
-    """The standing of each node that has been asked after. Every message needs two, so they are kept."""
+class _Lookups(dict[int, int]):
+    """A view, for asking after one node. Each message asks twice, so answers about the living are kept."""
 
     __slots__ = ("_view",)
 
@@ -30,7 +30,8 @@ class _Acquaintances(dict[int, int]):
         self._view = view
 
     def __missing__(self, node: int) -> int:
-        return self.setdefault(node, self._view[node])
+        standing = self._view[node]
+        return standing if standing & 1 else self.setdefault(node, standing)
 
 
 class Membership:
@@ -38,8 +39,7 @@ class Membership:
         self._actor = actor
         own = {actor.node: 2 * incarnation} if incarnation else {}
         self.view = Standings.of(dict.fromkeys(absent, 1) | own)
-        self.standings = _Acquaintances(self.view)
-        """Whoever is in here has had to do with this node, so a change to it goes to `on_change`."""
+        self.standings = _Lookups(self.view)
         self.standing = self.standings[actor.node]
         self.changed_at: int | None = None
         self.neighbours: Collection[int] = ()
@@ -112,10 +112,9 @@ class Membership:
         if not fresh:
             return
         # In a large network most news is of strangers, and is only filed and passed on.
-        known = [(node, fresh.pop(node)) for node in sorted(filter(fresh.__getitem__, self.standings))]
-        if fresh:
-            self._publish(fresh)
-        for node, standing in known:
+        known = {actor.node, *self._audience, *actor.acquaintances()}
+        for node in sorted(filter(fresh.__getitem__, known)):
+            standing = fresh.pop(node)
             if node == actor.node:
                 self._refute(standing)
             elif standing & 1 and actor.detector.heard_lately(node):
@@ -124,14 +123,14 @@ class Membership:
                 actor.send(node, "news", body=Standings.of({node: standing}).pack())
             else:
                 self._learn(node, standing)
+        if fresh:
+            self._publish(fresh)
 
     def _refute(self, claimed: int) -> None:
         self._actor.log("refuted")
         self._learn(self._actor.node, (claimed | 1) + 1)
 
     def _learn(self, node: int, standing: int) -> None:
-        self.standings[node] = standing
-        self.standing = self.standings[self._actor.node]
         self._publish(Standings.of({node: standing}))
         was_audience = node in self._audience
         self._audience.discard(node)
@@ -146,6 +145,8 @@ class Membership:
 
     def _publish(self, changes: Standings) -> None:
         self.view.update(changes)
+        self.standings.clear()
+        self.standing = self.view[self._actor.node]
         self.changed_at = self._actor.now
         if not self._news:
             self._actor.call_later(max(NEWS_DELAY, self._next_news - self._actor.now), self._spread_news)
