@@ -82,8 +82,9 @@ class Schedule:
         return self._down[round]
 
     def just_restarted(self, node: int, round: int) -> bool:
-        """Whether it came back from a crash in this round or the last. `down` may never have listed it."""
-        return any(exit.back in (round - 1, round) for exit in self.exits.get(node, ()))
+        """Whether it came back in this round or the last, so soon after a crash that `down` never had it."""
+        exits = self.exits.get(node, ())
+        return any(exit.back and round - 1 <= exit.back <= min(round, exit.first_missed) for exit in exits)
 
     def conditions(self, round: int) -> Conditions:
         """The same object for as long as nothing changes. Round 0, the set-up, has those of round 1."""
