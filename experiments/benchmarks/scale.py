@@ -14,7 +14,7 @@ from harness import measure, print_header, print_row
 
 import p2pfl
 
-ROUNDS, CRASH_ROUND = 10, 4
+ROUNDS, CRASH_ROUND, REPEATS = 10, 4, 3
 CASES = [
     ("gossip", 1000),
     ("gossip", 10_000),
@@ -45,11 +45,15 @@ def run(protocol: str, nodes: int) -> dict[str, float]:
 
 def main() -> None:
     print_header("Protocol", "Nodes", "Median round, s", "Mean round, s", "Whole run, s", "MiB")
-    for protocol, nodes in CASES:
-        command, began = [sys.executable, __file__, protocol, str(nodes)], time.perf_counter()
-        figures, whole = measure(command), time.perf_counter() - began
-        rounds = (f"{figures[key]:.3f}" for key in ("median", "mean"))
-        print_row(protocol, f"{nodes:,}", *rounds, f"{whole:.1f}", f"{measure(command, True)['mib']:,.0f}")
+    commands = {case: [sys.executable, __file__, *map(str, case)] for case in CASES}
+    runs: dict[tuple[str, int], list[dict[str, float]]] = {case: [] for case in CASES}
+    for case in CASES * REPEATS:  # in turns, so that a slow spell of the machine hits them all
+        began = time.perf_counter()
+        runs[case].append(measure(commands[case]) | {"whole": time.perf_counter() - began})
+    for (protocol, nodes), found in runs.items():
+        median, mean, whole = (statistics.median(run[key] for run in found) for key in found[0])
+        mib = measure(commands[protocol, nodes], memory=True)["mib"]
+        print_row(protocol, f"{nodes:,}", f"{median:.3f}", f"{mean:.3f}", f"{whole:.1f}", f"{mib:,.0f}")
 
 
 if __name__ == "__main__":
