@@ -9,7 +9,7 @@ LIMIT_FILES = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/me
 
 
 def cores() -> int:
-    from joblib import cpu_count  # slow to import
+    from joblib.externals.loky import cpu_count  # joblib's own says 1 wherever its pools cannot run
 
     return cpu_count()
 

@@ -30,7 +30,7 @@ class Order:
     """Of `Runner`."""
     destination: Callable[[Any], Any]
     """Called for a job only when it begins, so that it can reuse the memory that earlier results freed."""
-    done: dict[int, tuple[Any, Any] | RunFailed] = field(default_factory=dict)
+    done: dict[int, tuple[Any, Any]] = field(default_factory=dict)
 
     def pieces(
         self, jobs: Sequence[Job], costs: Sequence[float], cuts: Iterable[Sequence[int]]
@@ -53,14 +53,8 @@ class Piece:
         self.destinations = [self.order.destination(job) for job in self.jobs]
         return self.order.method, self.jobs, self.destinations
 
-    def end(self, answer: Callable[[], list[Any]]) -> None:
-        """A failure waits for its turn, so that what a run has recorded by then does not depend on timing."""
-        try:
-            self.order.done.update(
-                zip(self.places, zip(self.destinations, answer(), strict=True), strict=True)
-            )
-        except RunFailed as failure:
-            self.order.done.update(dict.fromkeys(self.places, failure))
+    def end(self, answers: list[Any]) -> None:
+        self.order.done.update(zip(self.places, zip(self.destinations, answers, strict=True), strict=True))
 
 
 class Crew:
@@ -109,25 +103,22 @@ class Crew:
 
     def _in_order(self, done: dict[int, Any], count: int, own: deque[Piece]) -> Iterator[Any]:
         for place in range(count):
-            while place not in done:
-                if own:
-                    self._work(own.popleft())
-                else:
-                    self._advance()
-            if isinstance(done[place], RunFailed):
-                raise done[place]
+            try:
+                while place not in done:
+                    piece = own.popleft() if own else self._share_out()
+                    if piece:
+                        piece.end(self._do(*piece.begin()))
+            except BaseException:
+                # Workers may still be writing to vectors that are about to be freed.
+                self.dismiss()
+                raise
             yield done.pop(place)
 
-    def _advance(self) -> None:
-        """Takes in the workers' answers if there are any, and else does a piece here."""
+    def _share_out(self) -> Piece | None:
+        """Takes in the workers' answers and gives them more. If none had answered, keeps a piece for here."""
         piece = None if self._hear(0 if self._waiting else None) else self._take()
         self._hand_out()
-        if piece:
-            self._work(piece)
-
-    def _work(self, piece: Piece) -> None:
-        request = piece.begin()
-        piece.end(lambda: self._do(*request))
+        return piece
 
     def _do(self, method: str, *arguments: Any) -> Any:
         return getattr(self._runner, method)(*arguments)
@@ -154,14 +145,11 @@ class Crew:
         for worker in ready:
             backlog = self._backlogs[worker]
             try:
-                if not backlog:
-                    worker.receive()  # all that it can have to say is that it is dead
-                backlog[0].end(worker.receive)
+                answers = worker.receive()
             except WorkerDied as death:
                 doing = _doing(backlog[0].jobs) if backlog else "waiting for work"
-                self.dismiss()
                 raise RunFailed(f"the worker process {doing} {death}") from None
-            backlog.popleft()
+            backlog.popleft().end(answers)
         return bool(ready)
 
 

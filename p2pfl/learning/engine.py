@@ -17,7 +17,7 @@ from p2pfl import capacity, streams
 from p2pfl.config.model import Model
 from p2pfl.config.train import Train as Settings
 from p2pfl.data.rows import FederatedData
-from p2pfl.errors import BadInput
+from p2pfl.errors import BadInput, RunFailed
 from p2pfl.learning import descent, models
 from p2pfl.learning.batched.planner import MAX_WIDTH
 from p2pfl.learning.crew import Crew, Order
@@ -180,7 +180,9 @@ def _deal(costs: Sequence[float], processes: int) -> Sequence[Sequence[int]]:
     return shares
 
 
-def _trained(vectors: Destination, outcome: Outcome) -> Trained:
+def _trained(vectors: Destination, outcome: Outcome | RunFailed) -> Trained:
+    if isinstance(outcome, RunFailed):
+        raise outcome
     model, state = frozen(vectors.pop("weights")), None
     if outcome.counts is not None:
         state = {name: frozen(vector) for name, vector in vectors.items()}

@@ -9,6 +9,7 @@ import torch
 
 from gossip.learner import Array
 from p2pfl import streams
+from p2pfl.errors import RunFailed
 from p2pfl.learning.evaluation import Evaluator
 from p2pfl.learning.jobs import Evaluate, Mix, Train
 from p2pfl.learning.problem import Problem
@@ -26,7 +27,7 @@ class Runner:
         self.device = torch.device(problem.settings.device)
         self.trainer = Trainer(problem, self.device)
 
-    def train(self, jobs: Sequence[Train], destinations: Sequence[Destination]) -> list[Outcome]:
+    def train(self, jobs: Sequence[Train], destinations: Sequence[Destination]) -> list[Outcome | RunFailed]:
         with streams.globals_kept(self.device), torch.no_grad():
             return self.trainer.train(jobs, destinations)
 

@@ -3,6 +3,7 @@
 import collections
 import itertools
 import math
+import traceback
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -45,18 +46,18 @@ class Trainer:
             return [job.visits(rows) // job.steps] * job.steps
         return streams.batch_sizes(rows, job.batch_size) * job.epochs
 
-    def train(self, jobs: Sequence[Train], destinations: Sequence[Destination]) -> list[Outcome]:
-        outcomes: dict[int, Outcome] = {}
+    def train(self, jobs: Sequence[Train], destinations: Sequence[Destination]) -> list[Outcome | RunFailed]:
+        """A failure is its own job's outcome, so that it does not matter which jobs were trained together."""
+        outcomes: dict[int, Outcome | RunFailed] = {}
+        trained: Sequence[Outcome | RunFailed]
         for members in self._cohorts(jobs):
             try:
                 trained = self._train([jobs[i] for i in members], [destinations[i] for i in members])
             except Exception as error:
-                job = jobs[members[0]]
                 if len(members) == 1:
-                    cause = usercode.describe(error)
-                    raise RunFailed(f"node {job.node} failed in round {job.round}: {cause}") from error
-                # Alone, the node at fault names itself.
-                trained = [self.train([jobs[i]], [destinations[i]])[0] for i in members]
+                    trained = [_failure(jobs[members[0]], error)]
+                else:  # alone, the node at fault names itself
+                    trained = [self.train([jobs[i]], [destinations[i]])[0] for i in members]
             finally:
                 if not self.planner.keeps_copies:
                     self.planner.discard_copy()
@@ -174,6 +175,13 @@ class Trainer:
             lambda: problem.batch(problem.data.train.rows, index.ravel(), self._device),
             lambda i: streams.stream_seed(problem.seed, jobs[i].node, jobs[i].round, "step", step),
         )
+
+
+def _failure(job: Train, error: Exception) -> RunFailed:
+    failure = RunFailed(f"node {job.node} failed in round {job.round}: {usercode.describe(error)}")
+    failure.__cause__ = error
+    traceback.clear_frames(error.__traceback__)  # they hold a cohort's tensors, and every node may fail
+    return failure
 
 
 def cut(places: Sequence[int], count: int) -> list[Sequence[int]]:

@@ -302,3 +302,14 @@ def test_the_others_take_the_pieces_of_a_worker_that_is_held_up():
         engine._runner.train = counting
         os.kill(worker._pid, signal.SIGSTOP)
         assert len(engine.run(jobs)) == 640 and 400 < len(done_here) < 640
+
+
+@pytest.mark.parametrize("workers", [1, 2, 4])
+def test_a_failure_comes_in_its_own_jobs_turn(workers):
+    with make_engine(mlp, make_data(shards=[8] * 4), workers=workers) as engine:
+        jobs = jobs_for(engine, 4, lr=0.01, epochs=1)
+        jobs[2] = jobs[2]._replace(model=jobs[2].model[:5])
+        results = engine.stream(jobs)
+        assert bits([next(results), next(results)]) == bits(engine.run(jobs[:2]))
+        with pytest.raises(RunFailed, match="node 2 failed"):
+            next(results)
