@@ -20,10 +20,11 @@ from p2pfl.data.files import reading
 from p2pfl.data.preparation import Preparation
 from p2pfl.errors import BadInput
 from p2pfl.learning import models, objective
+from p2pfl.learning.pieces import joined
 from p2pfl.report.folder import read_summary
 from p2pfl.report.table import inert
 
-_ELEMENTS_AT_ONCE = 2**18
+_ELEMENTS_AT_ONCE = 2**17
 
 
 @dataclass(frozen=True)
@@ -142,9 +143,7 @@ def _outputs(module: nn.Module, x: Any, built_in: bool) -> torch.Tensor:
     rows = len(tensors(x)[0])
     step = max(2, _ELEMENTS_AT_ONCE // max(1, sum(part[0].numel() for part in tensors(x))))
     with torch.no_grad():
-        return torch.cat(
-            [_output(module, x, built_in, at, min(at + step, rows)) for at in range(0, rows, step)]
-        )
+        return joined(_output(module, x, built_in, at, min(at + step, rows)) for at in range(0, rows, step))
 
 
 def _output(module: nn.Module, x: Any, built_in: bool, start: int, end: int) -> torch.Tensor:

@@ -1,12 +1,10 @@
 """Judges a model on a node's shard or on a whole split."""
 
 import contextlib
-from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
-from torch.utils import _pytree as pytree
+from torch import nn
 
 from p2pfl import streams, usercode
 from p2pfl.errors import RunFailed
@@ -14,6 +12,7 @@ from p2pfl.learning import models
 from p2pfl.learning.batched import matmul
 from p2pfl.learning.jobs import Evaluate
 from p2pfl.learning.objective import predict
+from p2pfl.learning.pieces import joined
 from p2pfl.learning.problem import Problem
 
 ROWS_AT_ONCE, IMAGES_AT_ONCE = 256, 64
@@ -40,12 +39,10 @@ class Evaluator:
         problem.layout.write(job.model, self._module)
         streams.seed_globals(streams.stream_seed(problem.seed, job.node, job.split), self._device)
         try:
-            pieces = []
             # Even pieces leave no lone row, whose dimension a module's `squeeze()` would drop.
-            for rows in np.array_split(index, -(-len(index) // self._rows_at_once)):
-                inputs, labels = problem.batch(split.rows, rows, self._device)
-                pieces.append((matmul.with_fast_products(predict, self._module, inputs), labels))
-            pair = pytree.tree_map(_joined, *pieces)
+            pieces = np.array_split(index, -(-len(index) // self._rows_at_once))
+            batches = (problem.batch(split.rows, rows, self._device) for rows in pieces)
+            pair = joined((matmul.with_fast_products(predict, self._module, x), y) for x, y in batches)
             centre, unit = problem.data.label_scale
             if (centre, unit) != (0, 1) and problem.objective.kind == "regression":
                 pair = [scaled.double() * unit + centre for scaled in pair]
@@ -63,9 +60,3 @@ class Evaluator:
             module = models.duplicate(self._module).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
             predict(module, self._problem.batch(rows, np.arange(2) % len(rows))[0])
             self._module = module
-
-
-def _joined(*pieces: Any) -> Any:
-    if not isinstance(pieces[0], Tensor):
-        return pieces[0]
-    return (torch.cat(pieces) if pieces[0].ndim else torch.stack(pieces).mean()).cpu()

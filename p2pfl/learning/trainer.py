@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from gossip.learner import Array
 from p2pfl import streams, usercode
@@ -18,6 +17,7 @@ from p2pfl.learning import descent
 from p2pfl.learning.batched.planner import Planner
 from p2pfl.learning.descent import Batch, Cohort
 from p2pfl.learning.jobs import Train
+from p2pfl.learning.pieces import joined
 from p2pfl.learning.problem import Problem
 from p2pfl.privacy.dpsgd import DpSgd
 
@@ -91,29 +91,26 @@ class Trainer:
         for i, node_sizes in enumerate(sizes):
             filled[i, : len(node_sizes)] = node_sizes
         table = self._row_table(jobs, filled)
-        losses: list[Tensor] = []
+        losses = torch.zeros(filled.shape, dtype=torch.float64, device=self._device)  # no list: see `pieces`
         for step, column in enumerate(itertools.zip_longest(*sizes, fillvalue=0)):
             for first, stop, rows, differentiator in self._runs(column, lead.batch_size):
                 batch = self._batch(jobs[first:stop], step, table[first:stop, step, :rows])
                 part = cohort.part(first, stop)
-                losses.append(descent.step(part, differentiator, batch, problem.settings, lead.rule, lead.lr))
-        by_node = np.zeros(filled.shape)
-        if losses:
-            by_node.T[filled.T > 0] = torch.cat(losses).double().cpu().numpy()
+                loss = descent.step(part, differentiator, batch, problem.settings, lead.rule, lead.lr)
+                losses[first:stop, step] = loss
         means = [
             sum(a * b for a, b in zip(node_losses, node_sizes, strict=False)) / max(sum(node_sizes), 1)
-            for node_losses, node_sizes in zip(by_node.tolist(), sizes, strict=True)
+            for node_losses, node_sizes in zip(losses.tolist(), sizes, strict=True)
         ]
         return self._finish(cohort, destinations, means, [len(node_sizes) for node_sizes in sizes])
 
     def _train_privately(self, job: Train, destination: Destination) -> Outcome:
         problem, cohort = self._problem, self._load([job])
         private = self._dp_sgd = self._dp_sgd or DpSgd(problem, self._device)
-        steps, losses = private.begin(job), []
-        for step in range(steps):
-            batch = self._batch([job], step, private.sample())
-            losses.append(descent.step(cohort, private, batch, problem.settings, job.rule, job.lr))
-        (outcome,) = self._finish(cohort, [destination], [float(torch.cat(losses).mean())], [steps])
+        steps = private.begin(job)
+        batches = (self._batch([job], step, private.sample()) for step in range(steps))
+        losses = joined(descent.step(cohort, private, b, problem.settings, job.rule, job.lr) for b in batches)
+        (outcome,) = self._finish(cohort, [destination], [float(losses.mean())], [steps])
         return outcome._replace(clip=private.clip)
 
     def _finish(

@@ -15,6 +15,7 @@ from p2pfl import streams
 from p2pfl.data.rows import Index, Rows
 from p2pfl.learning.engine import Engine
 from p2pfl.learning.objective import Objective, auc, predict
+from p2pfl.learning.pieces import joined
 from p2pfl.learning.problem import CPU
 
 _ROWS_AT_ONCE = 256
@@ -46,14 +47,16 @@ def membership_auc(engine: Engine, model: Array, members: Index, most: int) -> f
 
 def _losses(engine: Engine, module: torch.nn.Module, rows: Rows, index: Index) -> Array:
     """A loss and a class for each row. Without one class a row, all are of class 0."""
-    problem, found = engine.problem, []
-    for piece in np.array_split(index, -(-len(index) // _ROWS_AT_ONCE)):
+    problem = engine.problem
+
+    def judged(piece: Index) -> Tensor:
         inputs, labels = problem.batch(rows, piece)
         output = predict(module, inputs)
         has_class = problem.data.task == "classification" and labels.numel() == len(labels)
         classes = labels.flatten().numpy() if has_class else np.zeros(len(labels))
-        found.append(np.column_stack([_row_losses(problem.objective, output, labels), classes]))
-    return np.concatenate(found)
+        return torch.from_numpy(np.column_stack([_row_losses(problem.objective, output, labels), classes]))
+
+    return joined(map(judged, np.array_split(index, -(-len(index) // _ROWS_AT_ONCE)))).numpy()
 
 
 def _row_losses(objective: Objective, output: Any, labels: Tensor) -> Array:
