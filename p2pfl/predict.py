@@ -20,7 +20,7 @@ from p2pfl.data.files import reading
 from p2pfl.data.preparation import Preparation
 from p2pfl.errors import BadInput
 from p2pfl.learning import models, objective
-from p2pfl.learning.pieces import joined
+from p2pfl.learning.heap import joined, keep_freed_memory
 from p2pfl.report.folder import read_summary
 from p2pfl.report.table import inert
 
@@ -142,6 +142,7 @@ def _gives_probability(module: nn.Module, x: Any, built_in: bool) -> bool:
 def _outputs(module: nn.Module, x: Any, built_in: bool) -> torch.Tensor:
     rows = len(tensors(x)[0])
     step = max(2, _ELEMENTS_AT_ONCE // max(1, sum(part[0].numel() for part in tensors(x))))
+    keep_freed_memory()
     with torch.no_grad():
         return joined(_output(module, x, built_in, at, min(at + step, rows)) for at in range(0, rows, step))
 

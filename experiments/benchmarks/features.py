@@ -1,6 +1,6 @@
 """What each feature adds to a round: `python features.py [FEATURE ...]`.
 
-The floor is plain gossip: 20 nodes train 784-32-10 on 60,000 rows in batches of 32, with evaluation off.
+The floor is plain gossip: 20 nodes train 784-64-10 on 60,000 rows in batches of 32, with evaluation off.
 """
 
 import itertools

@@ -18,7 +18,7 @@ from p2pfl.config.model import Model
 from p2pfl.config.train import Train as Settings
 from p2pfl.data.rows import FederatedData
 from p2pfl.errors import BadInput, RunFailed
-from p2pfl.learning import descent, models
+from p2pfl.learning import descent, heap, models
 from p2pfl.learning.batched.planner import MAX_WIDTH
 from p2pfl.learning.crew import Crew, Order
 from p2pfl.learning.effects import Effect
@@ -53,7 +53,7 @@ class Engine:
             """How many leading entries of a vector are trainable parameters. Buffers follow."""
             self.spans = layout.spans
             self._has_run = False
-            _keep_freed_memory()
+            heap.keep_freed_memory()
             workers = min(train.workers or capacity.cores(), len(data.train.shards)) - 1
             if workers and train.device == "cpu":
                 self._crew.hire(workers, self.initial, _has_accelerator())
@@ -188,11 +188,6 @@ def _trained(vectors: Destination, outcome: Outcome | RunFailed) -> Trained:
         state = {name: frozen(vector) for name, vector in vectors.items()}
         state["counts"] = np.array(outcome.counts, np.float32)
     return Trained(model, outcome.loss, outcome.steps, outcome.finite, state, outcome.clip)
-
-
-def _keep_freed_memory() -> None:
-    """glibc maps and faults in afresh each block larger than the largest yet freed, up to 32 MiB."""
-    torch.empty(31 << 20, dtype=torch.uint8)
 
 
 def _has_accelerator() -> bool:

@@ -10,9 +10,9 @@ from p2pfl import streams, usercode
 from p2pfl.errors import RunFailed
 from p2pfl.learning import models
 from p2pfl.learning.batched import matmul
+from p2pfl.learning.heap import joined
 from p2pfl.learning.jobs import Evaluate
 from p2pfl.learning.objective import predict
-from p2pfl.learning.pieces import joined
 from p2pfl.learning.problem import Problem
 
 ROWS_AT_ONCE, IMAGES_AT_ONCE = 256, 64

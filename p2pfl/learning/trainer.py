@@ -16,8 +16,8 @@ from p2pfl.errors import RunFailed
 from p2pfl.learning import descent
 from p2pfl.learning.batched.planner import Planner
 from p2pfl.learning.descent import Batch, Cohort
+from p2pfl.learning.heap import joined
 from p2pfl.learning.jobs import Train
-from p2pfl.learning.pieces import joined
 from p2pfl.learning.problem import Problem
 from p2pfl.privacy.dpsgd import DpSgd
 
@@ -91,7 +91,7 @@ class Trainer:
         for i, node_sizes in enumerate(sizes):
             filled[i, : len(node_sizes)] = node_sizes
         table = self._row_table(jobs, filled)
-        losses = torch.zeros(filled.shape, dtype=torch.float64, device=self._device)  # no list: see `pieces`
+        losses = torch.zeros(filled.shape, dtype=torch.float64, device=self._device)  # no list: see `heap`
         for step, column in enumerate(itertools.zip_longest(*sizes, fillvalue=0)):
             for first, stop, rows, differentiator in self._runs(column, lead.batch_size):
                 batch = self._batch(jobs[first:stop], step, table[first:stop, step, :rows])

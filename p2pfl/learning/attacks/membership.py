@@ -14,8 +14,8 @@ from gossip.learner import Array
 from p2pfl import streams
 from p2pfl.data.rows import Index, Rows
 from p2pfl.learning.engine import Engine
+from p2pfl.learning.heap import joined
 from p2pfl.learning.objective import Objective, auc, predict
-from p2pfl.learning.pieces import joined
 from p2pfl.learning.problem import CPU
 
 _ROWS_AT_ONCE = 256

@@ -1,8 +1,4 @@
-"""Joins what a module gives for many rows, a piece at a time.
-
-A list and `torch.cat` would do, but for memory: each small output that is kept pins the hole that its
-activations left in glibc's heap. A small CNN then takes gigabytes for 60,000 images.
-"""
+"""Keeps glibc's heap small and quick while a module runs on batch after batch."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -12,8 +8,17 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 
+def keep_freed_memory() -> None:
+    """glibc maps and faults in afresh each block larger than the largest yet freed, up to 32 MiB."""
+    torch.empty(31 << 20, dtype=torch.uint8)
+
+
 def joined(pieces: Iterator[Any]) -> Any:
-    """On the CPU. Tensors are put end to end, scalar tensors averaged, and other leaves are the first's."""
+    """On the CPU. Tensors are put end to end, scalar tensors averaged, and other leaves are the first's.
+
+    A list and `torch.cat` would do, but each small tensor that is kept pins the hole that its batch's
+    activations left. A small CNN then takes gigabytes for 60,000 images.
+    """
     first, shape = pytree.tree_flatten(next(pieces))
     piles = {place: _Pile(leaf) for place, leaf in enumerate(first) if isinstance(leaf, Tensor)}
     for leaves in map(shape.flatten_up_to, pieces):

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import torch
 
+from p2pfl.learning.heap import joined
 from p2pfl.learning.jobs import Evaluate
-from p2pfl.learning.pieces import joined
 from tests.p2pfl.learning.engine_cases import jobs_for, make_data, make_engine, mlp
 
 
