@@ -1,9 +1,12 @@
 """The `p2pfl` command. Exit status: 0 finished, 1 the run failed, 2 bad input, 130 interrupted."""
 
 import argparse
+import atexit
+import gc
 import signal
 import sys
 
+from p2pfl import usercode
 from p2pfl.commands import (
     keygen,
     launch,
@@ -29,6 +32,7 @@ def main(arguments: list[str] | None = None) -> int:
         module.register(commands)
     options = parser.parse_args(arguments)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that `kill` cleans up as Ctrl-C does
+    atexit.register(_skip_last_collections)
     try:
         return options.action(options) or 0
     except BadInput as error:
@@ -39,6 +43,12 @@ def main(arguments: list[str] | None = None) -> int:
         message, code = "interrupted" + _notes(error), 130
     print(f"p2pfl: {message}", file=sys.stderr)
     return code
+
+
+def _skip_last_collections() -> None:
+    """Tearing torch down takes a sixth of a short run. But a user's file may have left a log to flush."""
+    if not usercode.any_loaded():
+        gc.freeze()
 
 
 def _notes(error: BaseException) -> str:

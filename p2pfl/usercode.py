@@ -41,6 +41,10 @@ def resolve(value: Any) -> Any:
     return getattr(module, name)
 
 
+def any_loaded() -> bool:
+    return _execute.cache_info().misses > 0
+
+
 def instance(key: str, name: Any, built_in: Mapping[str, type[Base]], base: type[Base], public: str) -> Base:
     """From a built-in name, a reference, a class or an object. Users import `base` from `public`."""
     chosen = resolve(name)

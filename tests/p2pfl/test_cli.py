@@ -138,3 +138,19 @@ for run in (p2pfl.simulate, p2pfl.launch):
     (tmp_path / "script.py").write_text(script)
     done = subprocess.run([sys.executable, "-P", "script.py"], capture_output=True, text=True)
     assert done.stdout.split() == ["finished", "finished"], done.stderr
+
+
+def test_what_the_users_code_left_open_is_finalised_at_exit(tmp_path):
+    (tmp_path / "logged.py").write_text(
+        "from torch import nn\n"
+        "class Log:\n"
+        "    def __del__(self, open=open):\n"
+        "        open('log.txt', 'wb', buffering=0).write(b'closed')\n"
+        "class Net(nn.Linear):\n"
+        "    log = Log()\n"
+        "def net():\n"
+        "    return Net(64, 10)\n"
+    )
+    process = start("simulate", "--set", "model=logged.py:net", "--set", "rounds=1", cwd=tmp_path)
+    process.communicate()
+    assert (process.returncode, (tmp_path / "log.txt").read_text()) == (0, "closed")
