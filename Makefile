@@ -1,5 +1,5 @@
 # Each target makes the environment that it needs, from the versions in constraints.txt.
-PYTHON ?= python3
+PYTHON ?= python$(shell cat .python-version)
 VENV ?= .venv
 BIN := $(VENV)/bin
 SEEDS ?= 10000
@@ -27,8 +27,8 @@ explore: $(VENV)/.installed-dev  ## the fault explorer
 docs: $(VENV)/.installed  ## write docs/settings.md from the code
 	$(BIN)/python -m p2pfl.config.reference > docs/settings.md
 
-pins: $(VENV)/.installed-dev  ## pin what is installed now
-	$(BIN)/pip freeze --exclude-editable | sed 's/+cpu$$//' > constraints.txt
+pins: $(VENV)/.installed-dev  ## pin what is installed now, but leave the choice of CUDA to torch
+	$(BIN)/pip freeze --exclude-editable | sed -E 's/\+cpu$$//; /^(cuda-|nvidia-|triton=)/d' > constraints.txt
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

@@ -48,7 +48,7 @@ class Request:
 
     __slots__ = ("_actor", "bodies", "kind", "round")
 
-    def __init__(self, actor: "Actor", kind: str, round: int) -> None:
+    def __init__(self, actor: Actor, kind: str, round: int) -> None:
         self._actor = actor
         self.kind = kind
         self.round = round
@@ -241,7 +241,7 @@ class Actor:
                 self.detector.verdicts.pop(sender, None)
             try:
                 self._handlers[kind](message)
-            except (TypeError, ValueError, LookupError, AttributeError):
+            except TypeError, ValueError, LookupError, AttributeError:
                 if self.refuse is None:
                     raise
                 self.refuse(sender, f"a message of kind {kind!r:.40} that makes no sense here")

@@ -93,7 +93,7 @@ class Choco(Gossip):
                 return None
             if (copy.shape, theirs["buffers"].shape) == ((self._parameters,), (buffers,)):
                 return copy
-        except (ValueError, TypeError, LookupError, AttributeError):
+        except ValueError, TypeError, LookupError, AttributeError:
             pass
         self.actor.log("refused", peer=peer, reason="its compressed update does not fit the model")
         return None

@@ -22,7 +22,7 @@ PINGS_PER_PROBE = 5
 
 
 class Detector:
-    def __init__(self, actor: "Actor", timeout: int) -> None:
+    def __init__(self, actor: Actor, timeout: int) -> None:
         self._actor = actor
         self._quiet = timeout * 3 // 10
         self._probing = timeout * 6 // 10

@@ -35,7 +35,7 @@ class _Lookups(dict[int, int]):
 
 
 class Membership:
-    def __init__(self, actor: "Actor", incarnation: int, absent: Collection[int]) -> None:
+    def __init__(self, actor: Actor, incarnation: int, absent: Collection[int]) -> None:
         self._actor = actor
         own = {actor.node: 2 * incarnation} if incarnation else {}
         self.view = Standings.of(dict.fromkeys(absent, 1) | own)

@@ -34,7 +34,7 @@ class Totals(NamedTuple):
     weighted_models: Array | float = 0.0
 
     @classmethod
-    def of(cls, plain: Any) -> "Totals":
+    def of(cls, plain: Any) -> Totals:
         """Messages and snapshots come back as plain tuples."""
         stream, mass, weighted_models = plain
         return cls(Stream(*stream), mass, weighted_models)

@@ -25,12 +25,12 @@ class Standings:
         self._stamp: Stamp | None = None
 
     @classmethod
-    def of(cls, standings: Mapping[int, int]) -> "Standings":
+    def of(cls, standings: Mapping[int, int]) -> Standings:
         fallen = sum(1 << node for node, standing in standings.items() if standing)
         return cls(fallen, {node: standing for node, standing in standings.items() if standing > 1})
 
     @classmethod
-    def unpack(cls, packed: Packed) -> "Standings":
+    def unpack(cls, packed: Packed) -> Standings:
         fallen, nodes, values = packed
         standings = cls.of(dict(zip(nodes, values, strict=True)))
         standings._fallen |= int.from_bytes(fallen, "little")
@@ -45,12 +45,12 @@ class Standings:
     def __bool__(self) -> bool:
         return bool(self._fallen or self._returned)
 
-    def above(self, known: "Standings") -> "Standings":
+    def above(self, known: Standings) -> Standings:
         """Those that are higher than in `known`."""
         returned = {node: standing for node, standing in self._returned.items() if standing > known[node]}
         return Standings(self._fallen & ~known._fallen, returned)
 
-    def update(self, higher: "Standings") -> None:
+    def update(self, higher: Standings) -> None:
         self._fallen |= higher._fallen
         self._returned |= higher._returned
         self._stamp = None

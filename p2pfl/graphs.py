@@ -1,7 +1,8 @@
 """From the [topology] settings to a connected graph on the nodes 0..N-1."""
 
 import inspect
-from collections.abc import Callable, Iterator
+from annotationlib import Format
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -35,7 +36,7 @@ def build_graph(settings: Topology, nodes: int, seed: int) -> nx.Graph:
     if graph is None:
         source = usercode.resolve(settings.name)
         with _as_bad_input():
-            if callable(source) and "round" in inspect.signature(source).parameters:
+            if callable(source) and "round" in _parameters(source):
                 graph = beneath(_schedule(source, nodes), nodes, seed)
             elif callable(source):
                 graph = _checked(_call(source, nodes))
@@ -56,9 +57,14 @@ def _as_bad_input() -> Iterator[None]:
         raise BadInput(f"topology: {error}") from error
 
 
+def _parameters(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
+    """Annotations stay unevaluated, since they may name what only a type checker imports."""
+    return inspect.signature(function, annotation_format=Format.STRING).parameters
+
+
 def _takes_node_count(function: Callable[..., Any]) -> bool:
     """Whether it has a required argument, or a first one that is plainly the count, as in `nodes=16`."""
-    parameters = list(inspect.signature(function).parameters.values())
+    parameters = list(_parameters(function).values())
     if not parameters or parameters[0].kind in (
         inspect.Parameter.VAR_POSITIONAL,
         inspect.Parameter.VAR_KEYWORD,

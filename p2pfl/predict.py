@@ -35,7 +35,7 @@ class Predictions:
     @classmethod
     def of_classes(
         cls, ids: dict[str, list[str]], chances: Array, labels: Sequence[Any] | None, probabilities: bool
-    ) -> "Predictions":
+    ) -> Predictions:
         """`chances` has a row for each input row and a column for each class."""
         names = list(range(chances.shape[1]) if labels is None else labels)
         columns: dict[str, list[Any]] = {**ids, "prediction": [names[c] for c in chances.argmax(1).tolist()]}
@@ -44,7 +44,7 @@ class Predictions:
         return cls(columns)
 
     @classmethod
-    def of_values(cls, ids: dict[str, list[str]], values: Array) -> "Predictions":
+    def of_values(cls, ids: dict[str, list[str]], values: Array) -> Predictions:
         """Several values a row become `prediction_0`, `prediction_1` and so on."""
         values = values.reshape(len(values), -1)
         if values.shape[1] == 1:

@@ -10,11 +10,10 @@ import traceback
 from collections.abc import Mapping
 from pathlib import Path
 from types import ModuleType
-from typing import Any, TypeVar
+from typing import Any
 
 from p2pfl.errors import BadInput
 
-Base = TypeVar("Base")
 REFERENCE = re.compile(r"(?P<file>.+\.py):(?P<name>\w+)")
 _NOT_THE_USERS = (
     *(sysconfig.get_path(name) for name in ("stdlib", "purelib")),
@@ -45,7 +44,9 @@ def any_loaded() -> bool:
     return _execute.cache_info().misses > 0
 
 
-def instance(key: str, name: Any, built_in: Mapping[str, type[Base]], base: type[Base], public: str) -> Base:
+def instance[Base](
+    key: str, name: Any, built_in: Mapping[str, type[Base]], base: type[Base], public: str
+) -> Base:
     """From a built-in name, a reference, a class or an object. Users import `base` from `public`."""
     chosen = resolve(name)
     chosen = built_in.get(chosen) if isinstance(chosen, str) else chosen

@@ -45,7 +45,7 @@ class Overlay:
         """The node's neighbours in the graph as it was given, in either direction."""
         return tuple(sorted(set(nx.all_neighbors(self._base, node))))
 
-    def without(self, dead: frozenset[int]) -> "Links":
+    def without(self, dead: frozenset[int]) -> Links:
         if not dead:
             return self._whole
         links = self._recent.pop(dead, None)
@@ -147,7 +147,7 @@ class Links:
         self._skipped = dead | listeners if repair else listeners
         self._rounds: dict[int, RoundLinks] = {}
 
-    def during(self, round: int) -> "Links | RoundLinks":
+    def during(self, round: int) -> Links | RoundLinks:
         """The links along which models go in this round. Repair lays a schedule over the living alone."""
         if self._schedule is None:
             return self

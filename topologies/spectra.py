@@ -47,7 +47,7 @@ def spectral_gap(graph: nx.Graph, rows: Sequence[float] | np.ndarray | None = No
     return round(1 - min(modulus, 1.0), 13)
 
 
-def _second_modulus(matrix: "csr_array", steady: np.ndarray, symmetric: bool) -> float:
+def _second_modulus(matrix: csr_array, steady: np.ndarray, symmetric: bool) -> float:
     size = len(steady)
     if size <= _DENSE_NODES:
         deflated = matrix.toarray() - np.outer(steady, steady)

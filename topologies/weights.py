@@ -21,7 +21,7 @@ def edge_weight(their_rows: float, my_total: float, their_total: float) -> float
     return their_rows / total if total else 0.0
 
 
-def mixing_matrix(graph: "nx.Graph", rows: Sequence[float] | np.ndarray) -> "csr_array":
+def mixing_matrix(graph: nx.Graph, rows: Sequence[float] | np.ndarray) -> csr_array:
     """W of `X ← W · X`, indexed by node. A node that is not in the graph keeps its model.
 
     For a digraph it is the push-sum matrix, whose columns sum to 1: a node splits what it has between
@@ -40,7 +40,7 @@ def mixing_matrix(graph: "nx.Graph", rows: Sequence[float] | np.ndarray) -> "csr
     return (matrix.T if graph.is_directed() else matrix).tocsr()
 
 
-def arcs(graph: "nx.Graph") -> tuple[np.ndarray, np.ndarray]:
+def arcs(graph: nx.Graph) -> tuple[np.ndarray, np.ndarray]:
     """The tail and head of every link; an undirected link appears in both directions."""
     adjacency = dict(graph.adjacency())
     tails = np.repeat(np.fromiter(adjacency, np.int32), [len(heads) for heads in adjacency.values()])

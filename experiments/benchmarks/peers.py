@@ -1,6 +1,7 @@
 """Seconds a round beside a plain loop and Apple's pfl: `python peers.py [WORKLOAD ...]`.
 
-PFL_VENV names a virtual environment with `pip install torch==2.13.0 pfl==0.6.0`; without it, pfl is left out.
+PFL_VENV names a virtual environment of Python 3.12, the last that pfl supports, with
+`pip install torch==2.16.0 pfl==0.6.0`. Without it, pfl is left out.
 """
 
 import argparse

@@ -5,7 +5,7 @@
 rounds: 20 nodes average 1,000,000 floats each over a complete mask graph, with no training. Dropouts deal
 their shares and then send no vector, so their keys must be recovered. Both simulate whole rounds, ours
 with the elected aggregator's commits. FLOWER_VENV names a virtual environment with
-`pip install "flwr[simulation]==1.42.0"`; without it, Flower is left out.
+`pip install "flwr[simulation]==1.47.0"`; without it, Flower is left out.
 
 senders: the processor time and the bytes that one round's sum of 10,000 floats takes from a sender.
 """

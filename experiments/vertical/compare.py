@@ -100,7 +100,7 @@ def transfer() -> None:
             source = [written(np.r_[both, only_a], a, y), written(np.r_[both, only_b], b)]
             data = {"source": source, "test": [written(test, a, y), written(test, b)]}
             ours = run("credit.toml", data=data, model={"name": "transfer", "key_bits": 512}, rounds=5)
-            alone = [LogisticRegression(C=c).fit(b[both], y[both]) for c in (0.01, 0.1, 1)]
+            alone = [LogisticRegression(alpha=a).fit(b[both], y[both]) for a in (100, 10, 1)]
             aucs = [roc_auc_score(y[test], each.decision_function(b[test])) for each in alone]
             found.append([ours.summary["auc"], *aucs])
         ours_auc, *others = np.transpose(found)

@@ -231,7 +231,7 @@ class SecureSum:
     async def _answer(self, message: Message) -> None:
         try:
             answer = await getattr(self._sender, message.kind)(message.sender, *message.body)
-        except (TypeError, ValueError, LookupError, AttributeError, OverflowError, InvalidTag):
+        except TypeError, ValueError, LookupError, AttributeError, OverflowError, InvalidTag:
             if self._actor.refuse is None:
                 raise
             self._actor.refuse(message.sender, f"a message of kind {message.kind!r} that makes no sense here")

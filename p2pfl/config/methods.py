@@ -51,7 +51,7 @@ _CLASHES = {
 }
 
 
-def check_methods(experiment: "Experiment", varying: bool = False) -> None:
+def check_methods(experiment: Experiment, varying: bool = False) -> None:
     """Raises ValueError with the reason. That a user's own graph is `varying` shows once it is built."""
     protocol, privacy = experiment.protocol.name, experiment.privacy
     algorithm = experiment.algorithm.family

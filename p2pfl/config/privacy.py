@@ -64,7 +64,7 @@ class Privacy(Section):
     dp: Dp | None = None
     """Differential privacy."""
 
-    def check(self, experiment: "Experiment") -> None:
+    def check(self, experiment: Experiment) -> None:
         """Raises ValueError with the reason if the rest of the experiment would break the guarantee."""
         if self.colluders and not self.secure:
             raise ValueError("privacy.colluders means nothing without privacy.secure = true")
@@ -79,7 +79,7 @@ class Privacy(Section):
                 "privacy.dp.seeded is for simulations: a peer that knows the seed can remove the noise"
             )
 
-    def _against_masks(self, experiment: "Experiment") -> str | None:
+    def _against_masks(self, experiment: Experiment) -> str | None:
         protocol, least = experiment.protocol, self.colluders + 3
         if protocol.name not in ("gossip", "aggregator"):
             why = {
@@ -105,7 +105,7 @@ class Privacy(Section):
         return None
 
 
-def _against_noise(dp: Dp, experiment: "Experiment") -> str | None:
+def _against_noise(dp: Dp, experiment: Experiment) -> str | None:
     train, name = experiment.train, experiment.algorithm.family
     if experiment.protocol.name == "vertical" or experiment.model.name in ("kmeans", "mocha"):
         return "here: it is for neural networks that nodes train on rows of their own"

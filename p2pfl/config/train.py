@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
 from pydantic import (
     AfterValidator,
@@ -26,7 +26,6 @@ def _function(value: Any, info: ValidationInfo) -> Any:
     return value
 
 
-Number = TypeVar("Number", int, float)
 Function = Annotated[Any, AfterValidator(_function)]
 Rates = Annotated[list[NonNegativeFloat], Field(min_length=1)]
 Counts = Annotated[list[PositiveInt], Field(min_length=1)]
@@ -86,6 +85,6 @@ class Train(Section):
         return device.lower()
 
 
-def of_node(setting: Number | Sequence[Number], node: int) -> Number:
+def of_node[Number: (int, float)](setting: Number | Sequence[Number], node: int) -> Number:
     """A list of per-node values repeats."""
     return setting if isinstance(setting, (int, float)) else setting[node % len(setting)]

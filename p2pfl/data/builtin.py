@@ -14,6 +14,7 @@ import numpy as np
 from p2pfl.data import idx
 from p2pfl.data.examples import Array, Source, from_arrays
 from p2pfl.errors import BadInput
+from p2pfl.report.progress import Progress
 
 
 @dataclass(frozen=True)
@@ -113,8 +114,8 @@ def _cached(name: str, stem: str) -> Array:
     try:
         cache.mkdir(parents=True, exist_ok=True)
         # Nodes may download side by side, so only a whole, verified file gets its final name.
-        with tempfile.TemporaryDirectory(dir=cache) as scratch:
-            download = pooch.HTTPDownloader(progressbar=sys.stderr.isatty(), timeout=30)
+        with tempfile.TemporaryDirectory(dir=cache) as scratch, Progress(1, sys.stderr.isatty(), "B") as bar:
+            download = pooch.HTTPDownloader(progressbar=bar, timeout=30)
             download(url, str(Path(scratch, file)), None)
             array = _verified(name, stem, Path(scratch))
             Path(scratch, file).replace(cache / file)

@@ -46,7 +46,7 @@ def read(name: str, dataset: Any, room_bytes: int, limit: int | None) -> Example
     probes = np.linspace(0, rows - 1, min(rows, _PROBES), dtype=int).tolist()
     x, y = batch(name, dataset, probes)
     x_again, y_again = batch(name, dataset, probes)
-    repeats = np.array_equal(y, y_again) and all(map(torch.equal, tensors(x), tensors(x_again)))
+    repeats = np.array_equal(y, y_again) and all(map(torch.equal, tensors(x), tensors(x_again), strict=False))
     fits = sum(tensor.nbytes for tensor in tensors(x)) // len(probes) * rows <= room_bytes
     if repeats and fits and _random_state() == before:
         whole = each(lambda tensor: tensor.new_empty((rows, *tensor.shape[1:])), x)

@@ -29,11 +29,11 @@ class Owners:
     """The user listed one source a node, so all of them take part."""
 
     @classmethod
-    def listed(cls, sizes: list[int]) -> "Owners":
+    def listed(cls, sizes: list[int]) -> Owners:
         return cls(list(range(len(sizes))), np.repeat(np.arange(len(sizes)), sizes), are_nodes=True)
 
     @classmethod
-    def named(cls, groups: Array) -> "Owners":
+    def named(cls, groups: Array) -> Owners:
         distinct, of_row = np.unique(groups, return_inverse=True)
         names = distinct.tolist()
         if groups.dtype.kind != "U":
@@ -62,7 +62,7 @@ class Examples:
     def lazy(self) -> bool:
         return isinstance(self.x, Dataset)
 
-    def select(self, index: Index) -> "Examples":
+    def select(self, index: Index) -> Examples:
         chosen = torch.from_numpy(index)
         x = Subset(self.x, index.tolist()) if self.lazy else each(lambda x: x.index_select(0, chosen), self.x)
         owners = self.owners and replace(self.owners, of_row=self.owners.of_row[index])

@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 from numpy.random import Generator
+from numpy.typing import NDArray
 
 from p2pfl import usercode
 from p2pfl.config.data import Data
@@ -116,7 +117,7 @@ def _unlabelled(examples: Examples) -> Examples:
     return replace(examples, y=np.zeros(len(examples)))
 
 
-def _encoder(schema: Schema, train: Examples, is_training: Index, sites: Sites | None) -> Encoder:
+def _encoder(schema: Schema, train: Examples, is_training: NDArray[np.bool], sites: Sites | None) -> Encoder:
     own = statistics(schema, train.x.numpy()[is_training], train.y[is_training])
     return Encoder.fit(schema, sites.add(own) if sites and len(own) else own)
 

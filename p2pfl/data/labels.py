@@ -32,7 +32,7 @@ class Target:
     """The sorted labels, if they are not their own class numbers."""
     one_hot: bool = False
 
-    def encode(self, y: Array) -> "torch.Tensor":
+    def encode(self, y: Array) -> torch.Tensor:
         import torch
 
         if self.task == "regression":

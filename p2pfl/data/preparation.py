@@ -57,7 +57,7 @@ class Preparation(Plain):
             raise
         except OSError as error:
             raise BadInput(f"cannot read {path}: {error.strerror}") from None
-        except (ValidationError, ValueError, KeyError, TypeError):
+        except ValidationError, ValueError, KeyError, TypeError:
             raise BadInput(f"{path} is damaged; copy it again from the run") from None
 
     def read(self, source: Any) -> tuple[Any, dict[str, list[str]]]:

@@ -54,7 +54,7 @@ class FederatedData:
     """The number of classes, or of regression targets."""
     labels: list[Any] | None
     """The user's own name for each class, if they were not already 0, 1, 2, ..."""
-    encoder: "Encoder | None" = None
+    encoder: Encoder | None = None
     """How the rows were made from a table."""
 
     @property

@@ -40,7 +40,7 @@ class KMeans:
             moments = np.column_stack([given, np.ones(count)]) / count
         self.initial: State = {"model": moments.ravel()}
 
-    def learner(self, node: int, compute: Compute) -> "KMeansLearner":
+    def learner(self, node: int, compute: Compute) -> KMeansLearner:
         return KMeansLearner(self, node, compute)
 
     def centroids(self, model: Array) -> Array:

@@ -48,7 +48,7 @@ class Mocha:
         self.shape = (nodes, flat(x).shape[1] + 1, outputs)
         self.initial = self.state(np.zeros(self.shape), self.kernel(np.eye(nodes)))
 
-    def learner(self, node: int, compute: Compute) -> "MochaLearner":
+    def learner(self, node: int, compute: Compute) -> MochaLearner:
         return MochaLearner(self, node, compute)
 
     def state(self, sums: Array, kernel: Array) -> State:

@@ -56,7 +56,7 @@ class MemberNode(ProcessNode):
         try:
             while not self._endings:
                 self.turn()
-        except (KeyboardInterrupt, BadInput, RunFailed):
+        except KeyboardInterrupt, BadInput, RunFailed:
             self.actor.members.say_goodbye()
             raise
         finally:

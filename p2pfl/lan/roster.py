@@ -4,7 +4,7 @@ import ipaddress
 import os
 import re
 from pathlib import Path
-from typing import Annotated, Any, Self, TypeVar
+from typing import Annotated, Any, Self
 
 import tomli_w
 import zmq
@@ -20,7 +20,6 @@ from p2pfl.runtime.transport import Peer
 FORMAT = 1
 MAX_MEMBERS = 256
 _ADDRESS = re.compile(r"(?P<host>\[[0-9a-f:.]+\]|[a-z0-9]([a-z0-9_.-]*[a-z0-9])?)(:(?P<port>[0-9]{1,5}))?")
-Parsed = TypeVar("Parsed", bound=Section)
 
 
 def split_address(address: str) -> tuple[str, int]:
@@ -145,7 +144,7 @@ class _Roster(Section):
         return self
 
 
-def parsed(kind: type[Parsed], tables: Any, path: Path | None = None) -> Parsed:
+def parsed[Parsed: Section](kind: type[Parsed], tables: Any, path: Path | None = None) -> Parsed:
     try:
         return kind.model_validate(tables)
     except ValidationError as error:

@@ -39,8 +39,8 @@ class Course:
         self,
         train: Train,
         algorithm: Algorithm,
-        engine: "Engine",
-        data: "FederatedData",
+        engine: Engine,
+        data: FederatedData,
         rounds: int,
         seed: int,
         protocol_name: str = "aggregator",
@@ -76,7 +76,7 @@ class Course:
         model = self.sharing.initial
         self.initial: State = {**self.algorithm.initial(model[: self.sharing.parameters]), "model": model}
 
-    def protect(self, experiment: "Experiment", protection: "Protection", cohort: int) -> None:
+    def protect(self, experiment: Experiment, protection: Protection, cohort: int) -> None:
         """Applies the `[privacy]` table, before any node exists."""
         privacy, aggregated = experiment.privacy, experiment.protocol.name == "aggregator"
         if privacy.secure and self._has_combiner:
@@ -95,7 +95,7 @@ class Course:
             self.releasing = Releasing(protection.budget, self.sharing.parameters, cohort, aggregated)
             self.initial = self.initial | self.releasing.initial
 
-    def defend(self, rule: "RobustRule") -> None:
+    def defend(self, rule: RobustRule) -> None:
         if self._has_combiner:
             raise BadInput("[defence] takes the place of this algorithm's own `combine`; leave one out")
         self.defence = rule

@@ -34,7 +34,7 @@ class Order:
 
     def pieces(
         self, jobs: Sequence[Job], costs: Sequence[float], cuts: Iterable[Sequence[int]]
-    ) -> list["Piece"]:
+    ) -> list[Piece]:
         return [Piece(self, cut, [jobs[i] for i in cut], sum([costs[i] for i in cut])) for cut in cuts]
 
 

@@ -62,7 +62,7 @@ class Cohort:
         self._parts: dict[tuple[int, int], Cohort] = {}
 
     @classmethod
-    def load(cls, layout: Layout, vectors: dict[str, Sequence[Array]], device: torch.device) -> "Cohort":
+    def load(cls, layout: Layout, vectors: dict[str, Sequence[Array]], device: torch.device) -> Cohort:
         models = vectors["weights"]
 
         def stack(rows: Sequence[Array], span: slice, multiple: int) -> Tensor:
@@ -92,7 +92,7 @@ class Cohort:
             for vector, row in zip(vectors, stack.cpu().numpy()[:, : entry.shape.numel()], strict=True):
                 vector[entry.span] = row
 
-    def part(self, first: int, stop: int) -> "Cohort":
+    def part(self, first: int, stop: int) -> Cohort:
         """Some of the nodes, sharing this cohort's memory."""
         if stop - first == len(self.counts):
             return self

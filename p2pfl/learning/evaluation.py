@@ -57,6 +57,6 @@ class Evaluator:
         """Several times faster, but a module that flattens with `view` refuses it."""
         rows = self._problem.data.train.rows
         with contextlib.suppress(Exception):
-            module = models.duplicate(self._module).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+            module = models.duplicate(self._module).to(memory_format=torch.channels_last)
             predict(module, self._problem.batch(rows, np.arange(2) % len(rows))[0])
             self._module = module

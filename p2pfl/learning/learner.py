@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 class NodeLearner:
     """Implements `gossip.learner.Learner`."""
 
-    def __init__(self, course: "Course", node: int, compute: Compute) -> None:
+    def __init__(self, course: Course, node: int, compute: Compute) -> None:
         self.course, self.node, self.compute = course, node, compute
         self.examples = len(course.data.train.shards[node])
         # Protocols weigh a node by its rows. Privacy per node wants each to count the same.

@@ -27,7 +27,7 @@ class Turn:
     private: Array | None = None
     _parameters: Array | None = None
 
-    def __init__(self, learner: "NodeLearner", round: int, model: Array) -> None:
+    def __init__(self, learner: NodeLearner, round: int, model: Array) -> None:
         self.node, self.rows, self.round = learner.node, learner.examples, round
         self.lr = learner.course.lr(learner.node, round)
         self.remembered: dict[str, Any] = {}

@@ -6,15 +6,13 @@ import multiprocessing
 import os
 import queue
 import signal
-import sys
 import threading
-import warnings
 import weakref
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any, NoReturn
 
-from p2pfl import usercode
+from p2pfl import forking, usercode
 from p2pfl.errors import RunFailed
 
 PARENT_CHECK_S = 0.2
@@ -28,11 +26,7 @@ class Worker:
     def __init__(self, serve: Callable[[bytes], Any]) -> None:
         self._pipe, theirs = multiprocessing.Pipe()
         parent = os.getpid()
-        _flush()
-        with warnings.catch_warnings():
-            # Python warns of other threads; the child uses none of their locks, and torch has one thread.
-            warnings.simplefilter("ignore", DeprecationWarning)
-            self._pid = os.fork()
+        self._pid = forking.fork()
         if self._pid == 0:
             self._pipe.close()
             _work(serve, theirs, parent)
@@ -51,7 +45,7 @@ class Worker:
     def receive(self) -> Any:
         try:
             reply = self._pipe.recv()
-        except (EOFError, OSError):
+        except EOFError, OSError:
             code = self.close() or 0
             how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
             raise WorkerDied(how + " (out of memory?)" * (code == -signal.SIGKILL)) from None
@@ -75,7 +69,7 @@ def _work(serve: Callable[[bytes], Any], pipe: Connection, parent: int) -> NoRet
                 reply = serve(request)
             except Exception as error:
                 reply = RunFailed(str(error) if isinstance(error, RunFailed) else usercode.describe(error))
-            _flush()
+            forking.flush()
             pipe.send(reply)
     finally:
         os._exit(1)
@@ -102,9 +96,3 @@ def _end(pid: int, pipe: Connection, parent: int) -> int | None:
         os.kill(pid, signal.SIGKILL)
         return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
     return None
-
-
-def _flush() -> None:
-    for stream in (sys.stdout, sys.stderr):
-        with contextlib.suppress(AttributeError, ValueError, OSError):
-            stream.flush()

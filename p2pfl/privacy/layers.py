@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from torch import nn
 
 
-def refuse_batch_statistics(module: "nn.Module", level: str) -> None:
+def refuse_batch_statistics(module: nn.Module, level: str) -> None:
     for name, layer in module.named_modules():
         if level == "example" and getattr(layer, "max_norm", None):
             raise BadInput(

@@ -120,7 +120,7 @@ def read_summary(folder: Path) -> dict[str, Any] | None:
     path = folder / "summary.json"
     try:
         summary = json.loads(path.read_bytes())
-    except (FileNotFoundError, NotADirectoryError):
+    except FileNotFoundError, NotADirectoryError:
         return None
     except ValueError as error:
         raise BadInput(f"{path} is damaged: {error}") from None

@@ -21,7 +21,7 @@ MAX_LINKS = 20_000
 MAX_MIXED_NODES = 100
 
 
-def describe(folder: Path, plan: "Plan") -> None:
+def describe(folder: Path, plan: Plan) -> None:
     graph = nx.empty_graph(plan.size) if plan.aggregated else plan.graph
     changing = "schedule" in graph.graph
     graph = first_round(graph) if changing else graph
@@ -57,7 +57,7 @@ def first_round(graph: nx.Graph) -> nx.Graph:
     return links
 
 
-def _describe_data(plan: "Plan") -> dict[str, Any]:
+def _describe_data(plan: Plan) -> dict[str, Any]:
     """Only rows in memory are looked at: reading a lazy Dataset would draw its random numbers."""
     data: Any = getattr(plan, "data", None)
     rows = getattr(getattr(data, "train", None), "rows", None)

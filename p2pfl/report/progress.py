@@ -2,7 +2,7 @@
 
 import sys
 
-from tqdm import tqdm
+from tqdm.std import TqdmDefaultWriteLock, tqdm
 
 from p2pfl.report.table import Row
 
@@ -16,6 +16,7 @@ class Progress(tqdm):
         super().__init__(
             total=total, initial=done, unit=unit, disable=not shown, mininterval=interval, miniters=1
         )
+        self.unit_scale = unit == "B"
         self._figures: dict[str, str] = {}
 
     def say(self, line: str) -> None:
@@ -28,3 +29,7 @@ class Progress(tqdm):
                 self._figures[name] = f"{row[name]:.4f}"
         self.set_postfix(self._figures | {"alive": row["alive"]}, refresh=False)
         self.update(row["round"] - self.n)
+
+
+# The default lock adds a semaphore, whose tracker is a process that warns of a leak when a worker is ended.
+Progress.set_lock(TqdmDefaultWriteLock.th_lock)

@@ -30,7 +30,7 @@ class Report(NamedTuple):
 
 
 class Records:
-    def __init__(self, folder: Path, plan: "Plan", on_round: Callable[[Row], None]) -> None:
+    def __init__(self, folder: Path, plan: Plan, on_round: Callable[[Row], None]) -> None:
         self._folder = folder
         self._plan = plan
         self._on_round = on_round

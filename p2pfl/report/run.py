@@ -21,7 +21,7 @@ _SCORES = ("accuracy", "auc", "train_auc", "mae", "inertia", "davies_bouldin", "
 class Run:
     """A view of a run folder. `Run("runs/first")` opens an earlier one."""
 
-    def __init__(self, folder: str | Path, experiment: "Experiment | None" = None) -> None:
+    def __init__(self, folder: str | Path, experiment: Experiment | None = None) -> None:
         self.folder = Path(folder)
         self._experiment = experiment
         summary = read_summary(self.folder)
@@ -49,7 +49,7 @@ class Run:
 
     def predict(
         self, *inputs: Any, probabilities: bool = False, node: int | None = None, model: Any = None
-    ) -> "Predictions":
+    ) -> Predictions:
         """The final model on new rows: files as `p2pfl predict` takes them, or arrays.
 
         `node` chooses that node's personal model. `model` is needed again only for an earlier run whose
@@ -75,7 +75,7 @@ class Run:
     def events(self) -> list[dict[str, Any]]:
         return [json.loads(line) for line in (self.folder / "events.jsonl").read_bytes().splitlines()]
 
-    def plot(self, *names: str, against: str = "round") -> "Figure":
+    def plot(self, *names: str, against: str = "round") -> Figure:
         """A matplotlib figure of these columns of rounds.csv, or "label_mix"; by default accuracy and loss.
 
         `against` is "round", "time" or "bytes".

@@ -94,7 +94,7 @@ def _carry_out(
                 endings = Simulation(plan, journal).run().endings
             journal.finish()
             module, figures = plan.conclude(folder, endings, records.last_evaluated)
-        except (BadInput, RunFailed, KeyboardInterrupt):
+        except BadInput, RunFailed, KeyboardInterrupt:
             journal.save()
             raise
         return module, figures | (machines.scores(endings) if machines else {})

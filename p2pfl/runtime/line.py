@@ -58,7 +58,7 @@ class Line:
     def close(self) -> None:
         self._connection.close()
 
-    def _read(self) -> Generator[memoryview, None, None]:
+    def _read(self) -> Generator[memoryview]:
         """Yields each buffer that is to be filled next."""
         while True:
             count = bytearray(_COUNT.size)

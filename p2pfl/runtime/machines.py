@@ -13,6 +13,7 @@ from typing import Any, Protocol
 
 import zmq
 
+from p2pfl import forking
 from p2pfl.config.experiment import Experiment
 from p2pfl.errors import BadInput
 from p2pfl.report.folder import write_json
@@ -59,7 +60,7 @@ class Fork(Line):
 
     def __init__(self, node: int, serve: Callable[[Line], None], siblings: Iterable[Line]) -> None:
         ours, theirs = socket.socketpair()
-        self.pid: int | None = os.fork()
+        self.pid: int | None = forking.fork()
         if self.pid:
             theirs.close()
             super().__init__(ours)

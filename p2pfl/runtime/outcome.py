@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 
 def conclude(
-    folder: Path, plan: "NeuralPlan", endings: dict[int, Ending], last: Row
+    folder: Path, plan: NeuralPlan, endings: dict[int, Ending], last: Row
 ) -> tuple[nn.Module, dict[str, Any]]:
     """Saves the models. `last` is the row of the last round in which nodes were evaluated."""
     endings = dict(sorted(endings.items()))

@@ -120,7 +120,7 @@ class Plan(ABC):
         """Bounds the frames that a real node accepts."""
 
     @abstractmethod
-    def conclude(self, folder: Path, endings: dict[int, "Ending"], last: Row) -> tuple[Any, Row]:
+    def conclude(self, folder: Path, endings: dict[int, Ending], last: Row) -> tuple[Any, Row]:
         """Saves the final model, and returns it with the figures of summary.json."""
 
     @abstractmethod

@@ -24,7 +24,11 @@ def fits(shape: Any, value: Any) -> bool:
     if isinstance(shape, type):
         return isinstance(value, shape)
     if isinstance(shape, tuple):
-        return isinstance(value, tuple) and len(value) == len(shape) and all(map(fits, shape, value))
+        return (
+            isinstance(value, tuple)
+            and len(value) == len(shape)
+            and all(map(fits, shape, value, strict=True))
+        )
     if isinstance(shape, list):
         return isinstance(value, tuple) and all(fits(shape[0], item) for item in value)
     return shape(value)

@@ -44,7 +44,7 @@ class Simulation:
                 node.actor.stop()
         return self.supervisor
 
-    def carry(self, sender: "SimulatedNode", peer: int, message: Message) -> None:
+    def carry(self, sender: SimulatedNode, peer: int, message: Message) -> None:
         _, _, _, _, kind, _, body = message
         if body is None:
             size = self._bare_sizes.get(kind) or self._bare_sizes.setdefault(kind, codec.size(kind, None))
@@ -72,7 +72,7 @@ class Simulation:
         self._pending.setdefault(type(job), []).append(work)
         self.scheduler.call_at(self.scheduler.now + duration, self._deliver, work)
 
-    def _deliver(self, work: "_Work") -> None:
+    def _deliver(self, work: _Work) -> None:
         """When the first job of a kind falls due, all that are waiting run together."""
         while work.actor.running and work.job is not None:
             if work.batch is None:

@@ -24,7 +24,7 @@ def read_index(folder: Path) -> list[dict[str, Any]]:
         return index["runs"]
     except BadInput:
         raise
-    except (FileNotFoundError, NotADirectoryError):
+    except FileNotFoundError, NotADirectoryError:
         raise BadInput(f"{folder} is not a sweep's folder: it has no {INDEX}") from None
     except (ValueError, KeyError, TypeError) as error:
         raise BadInput(f"{path} is damaged: {error}") from None

@@ -90,7 +90,7 @@ class Sweep:
 
         return [*page.finals(self), *curves.of_groups(page.groups(self)[:MAX_SERIES], against)]
 
-    def plot(self, *names: str, against: str = "round") -> "Figure":
+    def plot(self, *names: str, against: str = "round") -> Figure:
         """As `Run.plot`, with a line for each combination. "final_NAME" is a figure against a setting."""
         from p2pfl.report.plot import plot
 
@@ -110,7 +110,7 @@ class Sweep:
     def __str__(self) -> str:
         lines = self.headlines()
         widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-        text = ["  ".join(map(str.ljust, line, widths)).rstrip() for line in lines]
+        text = ["  ".join(map(str.ljust, line, widths, strict=True)).rstrip() for line in lines]
         if any(row["runs"] > 1 for row in self.table):
             text.append(self.CAPTION)
         text += list(dict.fromkeys(note for run in self.runs for note in run.summary["notes"]))[:MAX_NOTES]

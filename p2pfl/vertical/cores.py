@@ -9,6 +9,7 @@ from typing import NoReturn
 import numpy as np
 
 from gossip.learner import Array
+from p2pfl import forking
 from p2pfl.capacity import cores
 
 # A fork costs some milliseconds.
@@ -34,7 +35,7 @@ def spread(work: Callable[[int], bytes], count: int, width: int, seconds_each: f
     helpers: list[int] = []
     try:
         for share in range(1, shares):
-            helpers.append(os.fork() or _help(do, share))
+            helpers.append(forking.fork() or _help(do, share))
         do(0)
         while helpers:
             status = os.waitstatus_to_exitcode(os.waitpid(helpers[-1], 0)[1])

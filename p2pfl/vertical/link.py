@@ -3,14 +3,11 @@
 import functools
 from collections import Counter, defaultdict
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 from gossip.actor import Actor
 from gossip.message import Message
 from p2pfl.errors import RunFailed
-
-Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
 
 
 class Link:
@@ -89,7 +86,7 @@ class Link:
         self.tell(subject, value)
         return [value if party == self.me else await self.receive(party, subject) for party in self.parties]
 
-    async def compute(
+    async def compute[**Arguments, Result](
         self, function: Callable[Arguments, Result], *arguments: Arguments.args, **keywords: Arguments.kwargs
     ) -> Result:
         return await self.actor.compute(functools.partial(function, *arguments, **keywords))

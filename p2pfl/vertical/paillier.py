@@ -153,10 +153,12 @@ class _Prime:
     def randomise(self, message: mpz) -> mpz:
         tables, square = self._factors, self.square
         digits = (np.frombuffer(os.urandom(2 * len(tables)), np.uint16) & len(tables[0]) - 1).tolist()
-        factors: Iterator[mpz] = map(operator.getitem, tables, digits)
+        factors: Iterator[mpz] = map(operator.getitem, tables, digits, strict=True)
         for first, second in zip(factors, factors, strict=True):
             message = message * (first * second) % square
-        return message * (1 + self.value * sum(map(operator.getitem, self._terms, digits))) % square
+        return (
+            message * (1 + self.value * sum(map(operator.getitem, self._terms, digits, strict=True))) % square
+        )
 
     def decrypt(self, ciphertext: mpz, other: mpz) -> mpz:
         p = self.value

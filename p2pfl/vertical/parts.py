@@ -25,7 +25,7 @@ def read_parts(folder: Path) -> dict[int, Part]:
         try:
             part = json.loads(path.read_bytes())
             format, parts[part["party"]] = int(part["format"]), part
-        except (ValueError, LookupError, TypeError):
+        except ValueError, LookupError, TypeError:
             raise BadInput(f"{path} is damaged; copy it again from the run") from None
         check_format(path, format, FORMAT)
     if not parts:

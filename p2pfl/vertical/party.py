@@ -46,7 +46,7 @@ class Party:
         self.personal: dict[str, Any] = {}
         """This party's part of the model or, at the leader of a joint prediction, the outputs."""
 
-    def join(self, actor: Actor, start: Start) -> "Party":
+    def join(self, actor: Actor, start: Start) -> Party:
         self._states: dict[int, State] = dict(start.snapshot["states"]) if start.snapshot else {}
         self._first_unrecorded, trained = start.round, self._trained
         leads = trained["leader"] == actor.node if trained else self._own.y is not None

@@ -71,7 +71,7 @@ class Regression(Method):
             return part, {}
         part |= {"slope": self._unit, "intercept": self._mean}
         if self._logistic:
-            fit = LogisticRegression(C=1e4, tol=1e-8).fit(total[: len(self.train)], self.y[self.train])
+            fit = LogisticRegression(alpha=1e-4, tol=1e-8).fit(total[: len(self.train)], self.y[self.train])
             part |= {"slope": float(fit.coef_[0, 0]), "intercept": float(fit.intercept_[0])}
         left = float(np.sqrt(state["size"] / state["first"])) if state["first"] else 0.0
         return part, self.judge(self.outputs(part, [total], len(total))) | {"gradient_left": left}

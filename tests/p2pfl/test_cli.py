@@ -55,7 +55,11 @@ def test_the_default_experiment_learns_and_leaves_a_whole_run_folder(tmp_path):
     again = p2pfl.simulate(tmp_path / "run/experiment.toml", progress=False)
     saved = safetensors.torch.load_file(tmp_path / "run/model.safetensors")
     assert all(torch.equal(saved[name], tensor) for name, tensor in again.model.state_dict().items())
-    assert all(map(torch.equal, p2pfl.Run(tmp_path / "run").model.parameters(), again.model.parameters()))
+    assert all(
+        map(
+            torch.equal, p2pfl.Run(tmp_path / "run").model.parameters(), again.model.parameters(), strict=True
+        )
+    )
 
 
 @pytest.mark.parametrize(

@@ -31,6 +31,13 @@ def test_graphs_and_functions_that_fix_their_size():
     assert len(build_graph(Topology(name=nx.cycle_graph), 5, 0)) == 5
 
 
+def test_a_functions_annotations_are_never_evaluated():
+    def star(n: int) -> OnlyForTypeCheckers:  # noqa: F821
+        return nx.star_graph(n - 1)
+
+    assert build_graph(Topology(name=star), 5, 0).degree[0] == 4
+
+
 @pytest.mark.parametrize(
     ("settings", "message"),
     [

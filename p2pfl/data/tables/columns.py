@@ -140,7 +140,7 @@ def _plain_numbers(raw: str, mark: str | None) -> Array | None:
     texts = (raw.replace(",", ".") if mark == "," else raw).split("\0")
     as_nan = dict.fromkeys(("", "?", "NA"), "nan")
     try:
-        return np.fromiter(map(float, map(as_nan.get, texts, texts)), np.float64, len(texts))
+        return np.fromiter(map(float, map(as_nan.get, texts, texts, strict=True)), np.float64, len(texts))
     except ValueError:
         return None
 

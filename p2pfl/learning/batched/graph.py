@@ -44,7 +44,7 @@ class Value:
     def bytes(self) -> int:
         return self.numel * self.dtype.itemsize
 
-    def like(self) -> "Value":
+    def like(self) -> Value:
         return Value(self.shape, self.stride, self.dtype)
 
 

@@ -153,7 +153,7 @@ class Planner:
             program = Program(graph, width, dtype, self._device)
             nodes = min(width, _PROBED_NODES)
             alone, together = self._probe(program, rows, nodes, 1), self._probe(program, rows, nodes, nodes)
-            same_bits = not on_cpu or all(map(torch.equal, chain(*alone), chain(*together)))
+            same_bits = not on_cpu or all(map(torch.equal, chain(*alone), chain(*together), strict=True))
             if same_bits and _agree(expected, together, coarsest):
                 return program
         rewrites.pool_before_relu(graph)

@@ -53,7 +53,7 @@ def trace(reference: Reference, inputs: Tensor, labels: Tensor) -> Graph:
 class _Escapes(TorchFunctionMode):
     """Notices the ways of reading a tensor that pass the dispatcher by."""
 
-    def __init__(self, recorder: "_Recorder") -> None:
+    def __init__(self, recorder: _Recorder) -> None:
         super().__init__()
         self.recorder = recorder
 

@@ -290,7 +290,7 @@ def test_noise_has_the_deviation_asked_for(simulate):
     attack = {"name": "noise", "nodes": [1], "strength": 3}
     run = simulate(model=wide, protocol="aggregator", attack=attack, train=TRAIN | {"lr": 0}, rounds=1)
     noise = (flat(run.model) - flat(wide())) * ROWS.sum() / ROWS[1]
-    assert stats.kstest(noise, "norm", (0, 3)).pvalue > 0.01
+    assert stats.kstest(noise, stats.norm(0, 3).cdf).pvalue > 0.01
 
 
 def test_a_backdoors_success_is_the_share_of_stamped_rows_given_the_target(simulate):

@@ -185,7 +185,7 @@ def test_an_exception_in_a_users_algorithm_names_the_node(tmp_path):
 
 
 def resources():
-    sys._clear_type_cache()  # bounded, but slow to fill
+    sys._clear_internal_caches()  # bounded, but slow to fill
     gc.collect()
     return tracemalloc.get_traced_memory()[0], threading.active_count(), psutil.Process().num_fds()
 

@@ -44,7 +44,7 @@ def test_logistic_regression_minimises_the_expanded_loss_and_is_then_calibrated(
     assert weights == pytest.approx(best.x[1:], abs=1e-4)
     assert run.rounds[-1]["train_loss"] == pytest.approx(best.fun / 300, rel=1e-5)
     chances = by_row(run.predict(*paths, probabilities=True).columns, "probability_1")
-    assert np.abs(chances - LogisticRegression(C=1e4).fit(z, y).predict_proba(z)[:, 1]).mean() < 0.03
+    assert np.abs(chances - LogisticRegression(alpha=1e-4).fit(z, y).predict_proba(z)[:, 1]).mean() < 0.03
 
 
 def test_a_run_that_stops_short_says_so(tmp_path):
@@ -137,8 +137,10 @@ def test_transfer_beats_learning_from_the_shared_rows_alone(tmp_path):
         described, _, b, y, (both, _, _, test) = two_views(tmp_path, seed)
         run = parties.run(tmp_path, described, out=f"run{seed}", rounds=5)
         alone = [
-            roc_auc_score(y[test], LogisticRegression(C=c).fit(b[both], y[both]).decision_function(b[test]))
-            for c in (0.01, 0.1, 1, 10)
+            roc_auc_score(
+                y[test], LogisticRegression(alpha=a).fit(b[both], y[both]).decision_function(b[test])
+            )
+            for a in (100, 10, 1, 0.1)
         ]
         gains.append(run.summary["auc"] - max(alone))
     assert np.mean(gains) > 0.01, gains
