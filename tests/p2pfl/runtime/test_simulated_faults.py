@@ -1,3 +1,4 @@
+import ctypes
 import gc
 import json
 import sys
@@ -190,6 +191,12 @@ def resources():
     return tracemalloc.get_traced_memory()[0], threading.active_count(), psutil.Process().num_fds()
 
 
+def resident_bytes():
+    if sys.platform == "linux":
+        ctypes.CDLL(None).malloc_trim(0)  # else up to 62 MiB that were freed come and go
+    return psutil.Process().memory_info().rss
+
+
 @pytest.fixture
 def traced():
     tracemalloc.start()
@@ -210,8 +217,8 @@ def test_nothing_grows_over_300_rounds_with_a_dead_neighbour(protocol, tmp_path,
 def test_nothing_grows_over_ten_runs(driver, tmp_path):
     seen = []
     for count in range(10):
-        x = np.ones((1000, 10_000), np.float32)  # so large that it goes back to the system when freed
+        x = np.ones((1000, 10_000), np.float32)
         data = {"data": (x, np.arange(1000) % 2), "test": None, "nodes": 2, "model": {"hidden": [8]}}
         small_run(driver, tmp_path / str(count), rounds=1, train={"lr": 1e-6}, **data)
-        seen.append((psutil.Process().memory_info().rss, *resources()[1:], psutil.Process().children()))
+        seen.append((resident_bytes(), *resources()[1:], psutil.Process().children()))
     assert seen[-1][0] - seen[3][0] < 8 * 2**20 and seen[-1][1:] == seen[0][1:]
