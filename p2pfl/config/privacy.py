@@ -1,5 +1,7 @@
 """The `[privacy]` table, and the set-ups that cannot give what it promises."""
 
+from __future__ import annotations  # else `inspect.signature` fails on what only type checkers import
+
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, field_validator, model_validator

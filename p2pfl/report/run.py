@@ -1,5 +1,7 @@
 """A run, as Python users hold it."""
 
+from __future__ import annotations  # else `inspect.signature` fails on what only type checkers import
+
 import functools
 import json
 from pathlib import Path

@@ -1,5 +1,7 @@
 """A sweep, as Python users hold it, and its two tables."""
 
+from __future__ import annotations  # else `inspect.signature` fails on what only type checkers import
+
 import functools
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
